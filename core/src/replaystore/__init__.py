@@ -1,0 +1,140 @@
+"""Exact, durable storage for reinforcement-learning experience.
+
+Names are imported on first use, so that entry points and the command line never load torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from replaystore._buffer.buffer import ReplayBuffer
+    from replaystore._checkpoint.opening import Summary, inspect, verify
+    from replaystore._config import from_config
+    from replaystore._data.dtypes import Columns
+    from replaystore._data.schema import Field, Schema
+    from replaystore._errors import (
+        CheckpointNotFoundError,
+        ConfigError,
+        CorruptionError,
+        EmptyError,
+        PluginError,
+        ReadOnlyError,
+        ReplayStoreError,
+        SchemaError,
+        SlotError,
+        StorageError,
+    )
+    from replaystore._loading import load
+    from replaystore._plugins.components import Component
+    from replaystore._plugins.entries import Entry, hookimpl
+    from replaystore._plugins.options import Count, LocalPath, Options
+    from replaystore._plugins.registry import register
+    from replaystore._protocols import (
+        Checkpointer,
+        Dataset,
+        DatasetFile,
+        Draw,
+        Hook,
+        Sampler,
+        Shard,
+        Storage,
+        SupportsState,
+        Writer,
+    )
+    from replaystore._storage.base import BaseStorage, make_storage
+    from replaystore._storage.options import StorageOptions
+
+__all__ = [
+    "BaseStorage",
+    "CheckpointNotFoundError",
+    "Checkpointer",
+    "Columns",
+    "Component",
+    "ConfigError",
+    "CorruptionError",
+    "Count",
+    "Dataset",
+    "DatasetFile",
+    "Draw",
+    "EmptyError",
+    "Entry",
+    "Field",
+    "Hook",
+    "LocalPath",
+    "Options",
+    "PluginError",
+    "ReadOnlyError",
+    "ReplayBuffer",
+    "ReplayStoreError",
+    "Sampler",
+    "Schema",
+    "SchemaError",
+    "Shard",
+    "SlotError",
+    "Storage",
+    "StorageError",
+    "StorageOptions",
+    "Summary",
+    "SupportsState",
+    "Writer",
+    "from_config",
+    "hookimpl",
+    "inspect",
+    "load",
+    "make_storage",
+    "register",
+    "verify",
+]
+
+_HOMES = {
+    "_buffer.buffer": ["ReplayBuffer"],
+    "_checkpoint.opening": ["Summary", "inspect", "verify"],
+    "_config": ["from_config"],
+    "_data.dtypes": ["Columns"],
+    "_data.schema": ["Field", "Schema"],
+    "_errors": [
+        "CheckpointNotFoundError",
+        "ConfigError",
+        "CorruptionError",
+        "EmptyError",
+        "PluginError",
+        "ReadOnlyError",
+        "ReplayStoreError",
+        "SchemaError",
+        "SlotError",
+        "StorageError",
+    ],
+    "_loading": ["load"],
+    "_plugins.components": ["Component"],
+    "_plugins.entries": ["Entry", "hookimpl"],
+    "_plugins.options": ["Count", "LocalPath", "Options"],
+    "_plugins.registry": ["register"],
+    "_protocols": [
+        "Checkpointer",
+        "Dataset",
+        "DatasetFile",
+        "Draw",
+        "Hook",
+        "Sampler",
+        "Shard",
+        "Storage",
+        "SupportsState",
+        "Writer",
+    ],
+    "_storage.base": ["BaseStorage", "make_storage"],
+    "_storage.options": ["StorageOptions"],
+}
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from replaystore._cli import main
+
+raise SystemExit(main())

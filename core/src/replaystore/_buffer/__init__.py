@@ -1,0 +1,1 @@
+"""The replay buffer, its samplers and its writers."""

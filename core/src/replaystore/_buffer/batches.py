@@ -1,0 +1,65 @@
+"""The last steps of a batch: sampler keys and the move to a device."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+from replaystore._data.chunks import take
+from replaystore._data.containers import map_arrays
+from replaystore._data.dtypes import Array, Columns
+from replaystore._data.schema import Schema, walk_leaves
+from replaystore._errors import SchemaError
+from replaystore._protocols import Storage
+
+
+def holds_numpy(schema: Schema) -> bool:
+    """Whether batches are made of NumPy arrays, so that their `index` should be one too."""
+    types = {leaf.type for _, leaf in walk_leaves(schema.tree)}
+    return "numpy" in types and "tensor" not in types
+
+
+def split_rows(storage: Storage, columns: Columns, shape: tuple[int, ...]) -> list[Any]:
+    """A batch as the list of rows, or of slices, that a `collate_fn` takes."""
+    size = math.prod(shape[1:])
+    parts = (take(columns, slice(row * size, (row + 1) * size)) for row in range(shape[0]))
+    return [storage.rebuild(part, shape[1:]) for part in parts]
+
+
+def attach(batch: Any, info: Mapping[str, Array | torch.Tensor]) -> None:
+    """Add the sampler's keys to a batch whose container has room for them."""
+    if type(batch) is TensorDict:
+        entries: Any = batch._tensordict  # Assignment would check what is already known.
+    elif isinstance(batch, dict | TensorDictBase):
+        entries = batch
+    else:
+        return
+    for key, value in info.items():
+        if key in entries:
+            raise SchemaError(
+                f"The rows have their own key {key!r}, which a batch also uses. Rename it, or "
+                "call sample(return_info=True) to get the sampler's keys separately."
+            )
+        entries[key] = value
+
+
+def deliver(batch: Any, device: torch.device | None, pin: bool) -> Any:
+    """Pin a batch and move it to a device. NumPy arrays become tensors."""
+
+    def move(value: Any) -> Any:
+        if isinstance(value, np.ndarray | np.generic):
+            value = torch.as_tensor(value)
+        if pin:
+            value = _pin(value) if isinstance(value, torch.Tensor) else value.apply(_pin)
+        # A copy to the host that did not block could be read before it arrives.
+        overlap = pin and device is not None and device.type != "cpu"
+        return value if device is None else value.to(device, non_blocking=overlap)
+
+    return map_arrays(batch, move)
+
+
+def _pin(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.pin_memory() if tensor.is_cpu and not tensor.is_nested else tensor

@@ -1,0 +1,65 @@
+"""Lists the episodes that a storage holds."""
+
+from collections.abc import Sequence
+from typing import Any, overload
+
+import numpy as np
+
+from replaystore._data.names import Key
+from replaystore._data.schema import Schema
+from replaystore._errors import SchemaError, SlotError, suggest
+from replaystore._protocols import Storage
+
+
+def done_column(schema: Schema, done_key: Key) -> str:
+    name = schema.find(done_key)
+    if name is None:
+        raise SchemaError(
+            f"Episodes end at the key {done_key!r}, which the rows lack. Set done_key= to the "
+            f"key that marks an episode's last step. {suggest('done', schema.fields)}"
+        )
+    return name
+
+
+class Episodes(Sequence[Any]):
+    """The episodes at one moment, oldest first. Each is read when asked for.
+
+    An episode that is unfinished or partly overwritten appears as the steps that are left of it.
+    """
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        with storage.lock:
+            ledger, length = storage.ledger, len(storage)
+            self._generation = ledger.generation
+            self._slots = np.lexsort((ledger.step[:length], ledger.episode[:length]))
+            self._episode, self._step = ledger.episode[self._slots], ledger.step[self._slots]
+            last = ledger.last[self._slots]
+        breaks = last[:-1] | (np.diff(self._episode) != 0) | (np.diff(self._step) != 1)
+        self._bounds = np.flatnonzero(np.r_[True, breaks, True]) if length else np.zeros(1, int)
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    @overload
+    def __getitem__(self, index: int) -> Any: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Any]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
+            return [self[number] for number in chosen]
+        rows = slice(self._bounds[chosen], self._bounds[chosen + 1])
+        slots, ledger = self._slots[rows], self._storage.ledger
+        with self._storage.lock:
+            if (
+                ledger.generation != self._generation
+                or (ledger.episode[slots] != self._episode[rows]).any()
+                or (ledger.step[slots] != self._step[rows]).any()
+            ):
+                raise SlotError(f"Episode {chosen} has been overwritten. Call episodes() again.")
+            return self._storage.get(slots)
+
+    def __iter__(self) -> Any:
+        # The inherited loop would take a SlotError for the end of the sequence.
+        return (self[number] for number in range(len(self)))

@@ -1,0 +1,59 @@
+"""Runs a save in a thread, and makes sure that somebody hears if it fails."""
+
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+
+_unfinished: set["BackgroundSave"] = set()
+
+
+class BackgroundSave(Future[None]):
+    def __init__(self, work: Callable[[], None]) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()
+        _unfinished.add(self)
+        threading.Thread(target=self._run, args=[work], name="replaystore-save").start()
+
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except BaseException as error:
+            self.set_exception(error)
+        else:
+            _unfinished.discard(self)
+            self.set_result(None)
+
+    def result(self, timeout: float | None = None) -> None:
+        self.exception(timeout)
+        super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        _unfinished.discard(self)
+        return error
+
+    def finish(self) -> None:
+        """Wait, and raise a failure that nobody has asked about yet."""
+        wait([self])
+        if self in _unfinished:
+            self.result()
+
+
+def forget_all() -> None:
+    """A forked child has no saving thread to wait for."""
+    _unfinished.clear()
+
+
+def _finish_all() -> None:
+    for save in list(_unfinished):
+        if error := save.exception():
+            print("A background save failed:", file=sys.stderr)  # noqa: T201
+            traceback.print_exception(error)
+
+
+# Thread pools, which transfers need, refuse work once their own exit handler has run. `atexit`
+# would be too late; this list runs earlier, and in reverse, so import them first.
+__import__("concurrent.futures.thread")
+threading._register_atexit(_finish_all)  # type: ignore[attr-defined]

@@ -1,0 +1,155 @@
+"""manifest.json: the one file that says which saves a folder holds, and so commits them."""
+
+import os
+import re
+from contextlib import suppress
+from typing import Annotated, Any, Self
+
+import pydantic
+
+from replaystore._checkpoint.document import (
+    MAX_DOCUMENT_BYTES,
+    NewerFormatError,
+    dump_document,
+    parse_document,
+)
+from replaystore._checkpoint.location import Location
+from replaystore._checkpoint.manifest import Counter, Manifest
+from replaystore._data.schema import Record
+from replaystore._errors import CorruptionError, StorageError
+
+FORMAT_VERSION = 1
+MANIFEST, STAGED, SEGMENTS, LOCK = "manifest.json", "manifest.next.json", "segments", ".save.lock"
+SEGMENT_NAME = re.compile(r"\d{6,19}-[0-9a-f]{16}-[a-z0-9_.]{1,100}-(rows|state)")
+
+
+def _stays_inside(name: str) -> str:
+    parts = name.split("/")
+    if {"", ".", ".."} & set(parts) or re.search(r"[\\:\0]", name) or len(name) > 4096:
+        raise ValueError(f"the path {name!r:.80} could leave the checkpoint's folder")
+    return name
+
+
+class File(Record):
+    """A file in a segment's folder. `details` is the format's own."""
+
+    name: Annotated[str, pydantic.AfterValidator(_stays_inside)]
+    size: Counter
+    xxh3: str
+    details: Any = None
+
+
+class Segment(Record):
+    """An immutable folder that holds some rows of one stream."""
+
+    name: str = pydantic.Field(pattern=f"^{SEGMENT_NAME.pattern}$")
+    rows: Counter
+    files: list[File]
+
+
+class Save(Record):
+    """`streams` lists each stream's segments, oldest first. Later rows win."""
+
+    version: Counter
+    manifest: Manifest
+    streams: dict[str, list[Segment]]
+
+    @pydantic.model_validator(mode="after")
+    def _has_every_stream(self) -> Self:
+        if set(self.streams) != set(self.manifest.streams):
+            raise ValueError("the streams do not match the tables")
+        return self
+
+
+class Catalog(Record):
+    layout: str
+    keep: int = pydantic.Field(gt=0)
+    saves: list[Save] = pydantic.Field(min_length=1)
+
+
+def looks_like_checkpoint(folder: Location) -> bool:
+    """Whether a save was at least begun in the folder."""
+    names = folder.listing()
+    if SEGMENTS in names and any(map(SEGMENT_NAME.fullmatch, (folder / SEGMENTS).listing())):
+        return True
+    return any(name in names and _is_ours(folder / name) for name in (MANIFEST, STAGED))
+
+
+def _is_ours(file: Location) -> bool:
+    with suppress(FileNotFoundError):
+        start = file.read(100)
+        return start.startswith(b'{"xxh3":') or b'"replaystore_format"' in start
+    return False
+
+
+def read_catalog(folder: Location) -> Catalog:
+    try:
+        return _parse(folder / MANIFEST)
+    except NewerFormatError:
+        raise
+    except CorruptionError:
+        if folder.local:
+            raise
+    # A remote write may be seen half done. The staged copy is whole for as long as that lasts.
+    with suppress(CorruptionError):
+        return _parse(folder / STAGED)
+    return _parse(folder / MANIFEST)
+
+
+def _parse(file: Location) -> Catalog:
+    try:
+        raw = file.read(MAX_DOCUMENT_BYTES + 1)
+    except FileNotFoundError:
+        problem = f"{file} is missing: it was deleted, or the first save never finished."
+        raise CorruptionError(problem) from None
+    return parse_document(raw, Catalog, FORMAT_VERSION, str(file))
+
+
+def commit_catalog(folder: Location, catalog: Catalog) -> None:
+    raw = dump_document(catalog, FORMAT_VERSION)
+    # What could not be read back must not replace a save that can.
+    parse_document(raw, Catalog, FORMAT_VERSION, f"The new {MANIFEST}")
+    (folder / STAGED).write([raw])
+    if folder.local:
+        os.replace((folder / STAGED).path, (folder / MANIFEST).path)
+        folder.sync()
+    else:
+        (folder / MANIFEST).write([raw])
+        with suppress(OSError):
+            (folder / STAGED).remove()
+
+
+def prepare_folder(folder: Location) -> Catalog | None:
+    """Return what an earlier save left, completing a remote commit that it did not finish."""
+    try:
+        catalog = read_catalog(folder)
+    except NewerFormatError:
+        raise
+    except CorruptionError:
+        return None
+    if not folder.local and (folder / STAGED).size() is not None:
+        try:
+            _parse(folder / MANIFEST)
+        except CorruptionError:
+            (folder / MANIFEST).write([dump_document(catalog, FORMAT_VERSION)])
+    return catalog
+
+
+def refuse_foreign_files(folder: Location) -> None:
+    if folder.size() is not None:
+        raise StorageError(f"Cannot save to {folder}: it is a file, and this format is a folder.")
+    if (folder / MANIFEST).size() is not None and not looks_like_checkpoint(folder):
+        raise StorageError(
+            f"Cannot save to {folder}: its {MANIFEST} is not replaystore's, and would be "
+            "overwritten. Choose another folder."
+        )
+
+
+def remove_unused(folder: Location, catalog: Catalog | None) -> None:
+    """Delete the segments that no save refers to. Nothing else in the folder is touched."""
+    saves = catalog.saves if catalog else []
+    used = {segment.name for save in saves for chain in save.streams.values() for segment in chain}
+    with suppress(OSError):  # Debris is harmless, and the next save tries again.
+        for name in (folder / SEGMENTS).listing():
+            if SEGMENT_NAME.fullmatch(name) and name not in used:
+                (folder / SEGMENTS / name).remove()

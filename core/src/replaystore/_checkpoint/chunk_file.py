@@ -1,0 +1,92 @@
+"""One chunk as bytes: a line of JSON that describes the columns, then the columns."""
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+import pydantic
+
+from replaystore._data.chunks import field_of
+from replaystore._data.dtypes import DTYPES, Array, Columns, object_column, raw_bytes
+from replaystore._data.schema import Field, Record, Size
+from replaystore._data.values import encode_json
+from replaystore._errors import CorruptionError, SchemaError
+
+_ALIGNMENT = 64
+
+
+class Block(Record):
+    """A column in its stored form: `rows` rows of `field` in `size` bytes."""
+
+    name: str
+    field: Field
+    rows: Size
+    size: Size
+
+
+def encode_column(name: str, column: Array) -> tuple[Block, list[Any]]:
+    """A column's description, and the pieces of its bytes."""
+    field = field_of(name, column)
+    parts: list[Any]
+    if field.kind == "tensor":
+        parts = [raw_bytes(column)]
+    elif field.kind == "ragged":
+        shapes = np.array([row.shape for row in column], "<i8")
+        parts = [raw_bytes(shapes), b"".join(row.tobytes() for row in column)]
+    else:
+        try:
+            parts = [b"".join(encode_json(value) + b"\n" for value in column)]
+        except TypeError as error:
+            raise SchemaError(f"The column {name!r} cannot be stored: {error}.") from None
+    return Block(name=name, field=field, rows=len(column), size=sum(map(len, parts))), parts
+
+
+def decode_column(block: Block, raw: bytes | memoryview) -> Array:
+    """The column that `encode_column` was given. Raises ValueError if the bytes do not fit."""
+    field = block.field
+    if field.kind == "tensor":
+        return np.frombuffer(raw, field.column_dtype).reshape(block.rows, *field.column_shape)
+    if field.kind != "ragged":
+        return object_column(map(json.loads, bytes(raw).split(b"\n")[:-1])).reshape(block.rows)
+    count = block.rows * len(field.shape)
+    shapes = np.frombuffer(raw[: 8 * count], "<i8").reshape(block.rows, len(field.shape))
+    values, rows, start = np.frombuffer(raw[8 * count :], DTYPES[field.dtype]), [], 0
+    if (shapes < 0).any():
+        raise ValueError("a row has a negative size")
+    for shape in shapes.tolist():
+        size = math.prod(shape)
+        # A view would keep the whole chunk alive for as long as any of its rows.
+        rows.append(values[start : start + size].reshape(shape).copy())
+        start += size
+    return object_column(rows)
+
+
+def encode_chunk(chunk: Columns) -> list[Any]:
+    encoded = [encode_column(name, column) for name, column in chunk.items()]
+    header = encode_json([block.model_dump(exclude_defaults=True) for block, _ in encoded])
+    parts = [header + b" " * _padding(len(header) + 1) + b"\n"]
+    for block, pieces in encoded:
+        parts += [*pieces, bytes(_padding(block.size))]
+    return parts
+
+
+def decode_chunk(raw: bytes, name: str) -> Columns:
+    try:
+        start, chunk = raw.index(b"\n") + 1, {}
+        for block in map(Block.model_validate, json.loads(raw[:start])):
+            chunk[block.name] = decode_column(block, memoryview(raw)[start : start + block.size])
+            start += block.size + _padding(block.size)
+    except (
+        ValueError,
+        TypeError,
+        RecursionError,
+        OverflowError,
+        pydantic.ValidationError,
+    ) as error:
+        raise CorruptionError(f"{name} is not a valid chunk: {error!s:.200}") from None
+    return chunk
+
+
+def _padding(size: int) -> int:
+    return -size % _ALIGNMENT

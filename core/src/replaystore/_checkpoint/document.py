@@ -1,0 +1,64 @@
+"""JSON documents that carry a format version and a checksum of their own bytes."""
+
+import json
+from typing import Any, TypeVar
+
+import pydantic
+import xxhash
+
+from replaystore._errors import CorruptionError
+
+MAX_DOCUMENT_BYTES = 64 << 20
+Model = TypeVar("Model", bound=pydantic.BaseModel)
+
+
+def checksum(*parts: Any) -> str:
+    """XXH3-64 of the parts' bytes, in hexadecimal."""
+    digest = xxhash.xxh3_64()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def dump_document(model: pydantic.BaseModel, format_version: int) -> bytes:
+    """Serialise a model. The first line holds the checksum of all the bytes after it."""
+    content = {"replaystore_format": format_version, **model.model_dump()}
+    rest = json.dumps(content, ensure_ascii=False, separators=(",", ":")).removeprefix("{") + "\n"
+    body = rest.encode(errors="backslashreplace")  # Which spells a lone surrogate as JSON does.
+    return _first_line(body) + b"\n" + body
+
+
+def _first_line(body: bytes) -> bytes:
+    return b'{"xxh3":"%s",' % checksum(body).encode()
+
+
+def parse_document(raw: bytes, model: type[Model], format_version: int, name: str) -> Model:
+    """Read what `dump_document` wrote. `name` says which file to blame."""
+    if len(raw) > MAX_DOCUMENT_BYTES:
+        raise CorruptionError(f"{name} is larger than the limit of {MAX_DOCUMENT_BYTES} bytes.")
+    try:
+        content = json.loads(raw)
+        version = content.pop("replaystore_format")
+        del content["xxh3"]
+    except (ValueError, RecursionError, KeyError, TypeError, AttributeError) as error:
+        raise CorruptionError(f"{name} is damaged, or is not replaystore's: {error!r}") from None
+    first, _, body = raw.partition(b"\n")
+    intact = first == _first_line(body)
+    if type(version) is not int or not 1 <= version <= format_version:
+        doubt = "" if intact else ", unless the file is damaged"
+        raise (NewerFormatError if intact else CorruptionError)(
+            f"{name} has format version {version!r:.20}, but this release reads up to "
+            f"{format_version}. Upgrade replaystore{doubt}."
+        )
+    if not intact:
+        raise CorruptionError(f"{name} is damaged: its checksum does not match.")
+    try:
+        return model.model_validate(content)
+    except pydantic.ValidationError as error:
+        first_error = error.errors()[0]
+        where = ".".join(map(str, first_error["loc"]))
+        raise CorruptionError(f"{name} is not valid: {where:.200}: {first_error['msg']}") from None
+
+
+class NewerFormatError(CorruptionError):
+    """An intact document from a later release, which must not be overwritten as debris."""

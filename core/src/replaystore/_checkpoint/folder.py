@@ -1,0 +1,164 @@
+"""The base of formats that are a folder of immutable segments under one manifest."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import ClassVar
+
+from replaystore._checkpoint import catalog as catalogs
+from replaystore._checkpoint.catalog import SEGMENTS, Catalog, File, Save, Segment
+from replaystore._checkpoint.document import checksum
+from replaystore._checkpoint.location import Location
+from replaystore._checkpoint.manifest import MAIN, Saved, Snapshot, rows_of
+from replaystore._data.dtypes import Columns
+from replaystore._errors import CheckpointNotFoundError, CorruptionError, StorageError
+from replaystore._plugins import options
+from replaystore._plugins.components import Component
+from replaystore._protocols import Hook
+
+_MAX_SEGMENTS = 256
+
+
+class FolderCheckpointer(Component, ABC):
+    """Takes care of locking, committing, versions and clean-up. A subclass stores one segment."""
+
+    class Options(options.Options):
+        keep: options.Count | None = None
+
+    #: The registered name of the checkpointer that reads these segments.
+    layout: ClassVar[str]
+    #: Whether a save may hold only the rows that changed since the one before.
+    incremental: ClassVar[bool] = False
+
+    @property
+    def hooks(self) -> Sequence[Hook]:
+        return ()
+
+    @abstractmethod
+    def write_segment(self, folder: Location, chunks: Iterator[Columns]) -> list[File]:
+        """Write the chunks durably into a new, empty folder, and list the files."""
+
+    @abstractmethod
+    def read_segment(self, folder: Location, files: list[File]) -> Iterator[Columns]:
+        """Yield the chunks, each checked against its checksum first."""
+
+    def detect(self, location: Location) -> bool:
+        if not catalogs.looks_like_checkpoint(location):
+            return False
+        try:
+            return catalogs.read_catalog(location).layout == self.layout
+        except CorruptionError:
+            return True
+
+    def save(self, location: Location, snapshot: Snapshot) -> None:
+        catalogs.refuse_foreign_files(location)
+        location.make_folder()
+        with (location / catalogs.LOCK).locked():
+            earlier = catalogs.prepare_folder(location)
+            if earlier is not None:
+                if earlier.layout != self.layout:
+                    raise StorageError(
+                        f"{location} holds a {earlier.layout!r} checkpoint. Save in that format, "
+                        "or to another place."
+                    )
+                catalogs.remove_unused(location, earlier)
+            saves = earlier.saves if earlier else []
+            save = self._write_save(location, snapshot, saves[-1] if saves else None)
+            keep = self.options.keep or (earlier.keep if earlier else 1)
+            catalog = Catalog(layout=self.layout, keep=keep, saves=[*saves, save][-keep:])
+            catalogs.commit_catalog(location, catalog)
+            catalogs.remove_unused(location, catalog)
+
+    def _write_save(self, location: Location, snapshot: Snapshot, base: Save | None) -> Save:
+        manifest, streams = snapshot.manifest, {}
+        version = base.version + 1 if base else 1
+        lengths = {rows_of(name): table.length for name, table in manifest.tables.items()}
+        folders = {
+            stream: location / SEGMENTS / f"{version:06}-{manifest.token}-{stream}"
+            for stream in manifest.streams
+        }
+        try:
+            for stream, folder in folders.items():
+                length = lengths.get(stream, 0)
+                changed = self._increment(location, snapshot, stream, base, length)
+                since = None if base is None or changed is None else base
+                streams[stream] = chain = list(since.streams[stream]) if since else []
+                folder.make_folder()
+                chunks = snapshot.chunks(stream, since.manifest if since else None)
+                files = self.write_segment(folder, chunks)
+                if files:
+                    folder.sync()
+                    rows = length if changed is None else changed
+                    chain.append(Segment(name=folder.name, rows=rows, files=files))
+        except BaseException:
+            for folder in folders.values():  # Above all on a full disk, give the space back.
+                with suppress(OSError):
+                    folder.remove()
+            raise
+        return Save(version=version, manifest=manifest, streams=streams)
+
+    def _increment(
+        self, location: Location, snapshot: Snapshot, stream: str, base: Save | None, length: int
+    ) -> int | None:
+        """How many rows to add to the earlier save's segments, or None to write all afresh."""
+        if base is None or not self.incremental or stream not in base.streams:
+            return None
+        chain, changed = base.streams[stream], snapshot.changed_rows(stream, base.manifest)
+        if changed is None or changed >= length or len(chain) >= _MAX_SEGMENTS:
+            return None
+        if changed + sum(segment.rows for segment in chain) > 2 * length:
+            return None
+        for segment in chain:
+            sizes = (location / SEGMENTS / segment.name).listing()
+            if any(sizes.get(file.name) != file.size for file in segment.files):
+                return None
+        return changed
+
+    @contextmanager
+    def open(self, location: Location, version: int | None) -> Iterator[Saved]:
+        saves = {save.version: save for save in catalogs.read_catalog(location).saves}
+        save = saves.get(max(saves) if version is None else version)
+        if save is None:
+            raise CheckpointNotFoundError(
+                f"{location} has no version {version!r}; it holds {sorted(saves)}. "
+                "keep=N retains earlier saves."
+            )
+
+        def segments(stream: str) -> dict[str, Iterator[Columns]]:
+            return {s.name: self._read(location, save, s) for s in reversed(save.streams[stream])}
+
+        rows = save.streams[rows_of(MAIN)]
+        yield Saved(
+            manifest=save.manifest,
+            segments=segments,
+            path=str(location / SEGMENTS / rows[0].name if len(rows) == 1 else location),
+            size=sum(f.size for chain in save.streams.values() for s in chain for f in s.files),
+            version=save.version,
+            versions=sorted(saves),
+        )
+
+    def _read(self, location: Location, save: Save, segment: Segment) -> Iterator[Columns]:
+        try:
+            yield from self.read_segment(location / SEGMENTS / segment.name, segment.files)
+        except CorruptionError as error:
+            current = catalogs.read_catalog(location).saves
+            if all(other.manifest.token != save.manifest.token for other in current):
+                raise CheckpointNotFoundError(
+                    f"A newer save replaced version {save.version} of {location} while it was "
+                    "being read. Load again; saving with keep=2 or more leaves readers time."
+                ) from error
+            raise
+
+
+def read_file(folder: Location, file: File) -> bytes:
+    """The content of a segment's file, once it has passed its size and checksum."""
+    place = folder / file.name
+    try:
+        raw = place.read(file.size + 1)
+    except FileNotFoundError:
+        raise CorruptionError(f"{place} is missing.") from None
+    if len(raw) != file.size:
+        raise CorruptionError(f"{place} is damaged: it should have {file.size} bytes.")
+    if checksum(raw) != file.xxh3:
+        raise CorruptionError(f"{place} is damaged: its checksum does not match.")
+    return raw

@@ -1,0 +1,49 @@
+"""A save held in a dict of strings and tensors, which `torch.load` reads without unpickling."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from replaystore._checkpoint.chunk_file import decode_chunk, encode_chunk
+from replaystore._checkpoint.document import checksum, dump_document, parse_document
+from replaystore._checkpoint.manifest import Manifest, Saved, Snapshot
+from replaystore._data.dtypes import Columns
+from replaystore._data.schema import Record
+from replaystore._errors import CorruptionError
+
+_FORMAT_VERSION = 1
+_NAME = "The state dict"
+
+
+class _Index(Record):
+    manifest: Manifest
+    checksums: dict[str, list[str]]
+
+
+def to_state_dict(snapshot: Snapshot) -> dict[str, Any]:
+    state: dict[str, Any] = {}
+    checksums: dict[str, list[str]] = {stream: [] for stream in snapshot.manifest.streams}
+    for stream, sums in checksums.items():
+        for number, chunk in enumerate(snapshot.chunks(stream)):
+            raw = bytearray().join(encode_chunk(chunk))
+            sums.append(checksum(raw))
+            state[f"{stream}.{number}"] = torch.frombuffer(raw, dtype=torch.uint8)
+    index = _Index(manifest=snapshot.manifest, checksums=checksums)
+    return {"manifest": dump_document(index, _FORMAT_VERSION).decode(), **state}
+
+
+def from_state_dict(state: Mapping[str, Any]) -> Saved:
+    if not isinstance(state, Mapping) or not isinstance(state.get("manifest"), str):
+        raise CorruptionError(f"{_NAME} has no 'manifest': it is not from state_dict().")
+    index = parse_document(state["manifest"].encode(), _Index, _FORMAT_VERSION, _NAME)
+
+    def chunks(stream: str) -> Iterator[Columns]:
+        for number, expected in enumerate(index.checksums.get(stream, ())):
+            key = f"{stream}.{number}"
+            raw = state[key].numpy(force=True).tobytes() if key in state else b""
+            if checksum(raw) != expected:
+                raise CorruptionError(f"{_NAME}'s entry {key!r} is missing or damaged.")
+            yield decode_chunk(raw, key)
+
+    return Saved(index.manifest, lambda stream: {stream: chunks(stream)}, path=_NAME, size=0)

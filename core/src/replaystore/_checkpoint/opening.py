@@ -1,0 +1,125 @@
+"""Finds the format of a checkpoint, and reads it without building a buffer."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from replaystore._checkpoint import catalog
+from replaystore._checkpoint.location import Location, Url
+from replaystore._checkpoint.manifest import MAIN, Saved, Snapshot
+from replaystore._data.schema import Field, Record
+from replaystore._errors import (
+    CheckpointNotFoundError,
+    ConfigError,
+    PluginError,
+    StorageError,
+    failing_as,
+)
+from replaystore._plugins.components import build, describe
+from replaystore._plugins.registry import registry
+from replaystore._protocols import Checkpointer
+
+
+class Summary(Record):
+    """What a checkpoint holds. `path` is where its rows are, and `size` is in bytes."""
+
+    url: str
+    path: str
+    format: str
+    version: int
+    versions: list[int]
+    created: str
+    size: int
+    length: int
+    capacity: int | None
+    write_count: int
+    storage: str
+    sampler: str | None
+    writer: str | None
+    hooks: list[str]
+    fields: dict[str, Field]
+
+
+def find_format(location: Location) -> Checkpointer | None:
+    """The checkpointer that reads what is at a location."""
+    names = sorted(registry().names("checkpointer"), key=lambda name: name != "native")
+    if location.size() is None and not location.listing():
+        return None
+    for name in names:
+        try:
+            candidate: Checkpointer = build("checkpointer", name, Checkpointer)
+        except (PluginError, ConfigError):  # Broken, or needs options: it must not block others.
+            continue
+        if candidate.detect(location):
+            return candidate
+    return None
+
+
+@contextmanager
+def open_saved(
+    location: Location, version: int | None, preferred: Checkpointer | None = None
+) -> Iterator[Saved]:
+    with failing_as(f"read {location}"):
+        reader = preferred if preferred and preferred.detect(location) else find_format(location)
+        if reader is None:
+            if catalog.looks_like_checkpoint(location):
+                registry().resolve("checkpointer", catalog.read_catalog(location).layout)
+            known = ", ".join(registry().names("checkpointer"))
+            raise CheckpointNotFoundError(
+                f"There is no checkpoint at {location} in an installed format ({known})."
+            )
+        with reader.open(location, version) as saved:
+            yield saved
+
+
+def write_checkpoint(writer: Checkpointer, location: Location, snapshot: Snapshot) -> None:
+    with failing_as(f"save to {location}"):
+        # With two formats in one place, a load could pick the older.
+        if not writer.detect(location) and (other := find_format(location)) is not None:
+            raise StorageError(
+                f"{location} holds a {describe('checkpointer', other).type!r} checkpoint. Save "
+                "in that format, or to another place."
+            )
+        writer.save(location, snapshot)
+
+
+def inspect(
+    url: Url, *, version: int | None = None, storage_options: Mapping[str, Any] | None = None
+) -> Summary:
+    """Describe a checkpoint from its manifest alone."""
+    location = Location.of(url, storage_options)
+    with open_saved(location, version) as saved:
+        table = saved.manifest.tables[MAIN]
+        return Summary(
+            url=str(location),
+            path=saved.path,
+            format=saved.manifest.checkpointer.type,
+            version=saved.version,
+            versions=list(saved.versions),
+            created=saved.manifest.created,
+            size=saved.size,
+            length=table.length,
+            capacity=table.capacity,
+            write_count=table.added,
+            storage=table.storage.type,
+            sampler=table.buffer.sampler.type if table.buffer else None,
+            writer=table.buffer.writer.type if table.buffer else None,
+            hooks=[hook.type for hook in table.hooks],
+            fields=table.row_schema.fields if table.row_schema else {},
+        )
+
+
+def verify(
+    url: Url, *, version: int | None = None, storage_options: Mapping[str, Any] | None = None
+) -> Summary:
+    """Check every byte of one version, or of all. Damage raises `CorruptionError`."""
+    summary = inspect(url, version=version, storage_options=storage_options)
+    checked: set[str] = set()
+    for number in summary.versions if version is None else [version]:
+        with open_saved(Location.of(url, storage_options), number) as saved:
+            for stream in saved.manifest.streams:
+                for name, chunks in saved.segments(stream).items():
+                    for _ in () if name in checked else chunks:
+                        pass
+                    checked.add(name)
+    return summary

@@ -1,0 +1,76 @@
+"""Reads a saved table as a stream in which each slot appears once, checked against its schema."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from replaystore._checkpoint.hooks import run_loading
+from replaystore._checkpoint.manifest import Saved, Table, rows_of
+from replaystore._checkpoint.objects import PICKLED
+from replaystore._data.chunks import BOOKKEEPING, take
+from replaystore._data.dtypes import DTYPES, Array, Columns
+from replaystore._data.schema import Field
+from replaystore._data.values import is_json
+from replaystore._errors import CorruptionError, failing_as
+from replaystore._protocols import Hook
+
+
+def saved_rows(saved: Saved, name: str, hooks: Sequence[Hook]) -> Iterator[Columns]:
+    """Yield chunks whose slots ascend. Objects are still in their stored form."""
+    table = saved.manifest.tables[name]
+    with failing_as(f"load the {table.length} rows that {saved.path} claims to hold"):
+        seen = np.zeros(table.length, bool)
+    count = 0
+    for segment, chunks in saved.segments(rows_of(name)).items():
+        for chunk in run_loading(hooks, chunks):
+            if problem := _problem(chunk, table):
+                raise CorruptionError(f"{saved.path}: in {segment}, {problem}.")
+            slots = chunk["@slot"] = chunk["@slot"].astype(np.int64)
+            fresh = ~seen[slots]
+            if not (slots[1:] > slots[:-1]).all():
+                _, rows = np.unique(slots, return_index=True)
+                chunk = take(chunk, rows[fresh[rows]])
+            elif not fresh.all():
+                chunk = take(chunk, fresh)
+            seen[slots] = True
+            count += len(chunk["@slot"])
+            if len(chunk["@slot"]):
+                yield chunk
+    if count != table.length:
+        raise CorruptionError(f"{saved.path} holds {count} of its {table.length} rows.")
+
+
+def _problem(chunk: Columns, table: Table) -> str | None:
+    fields = dict(table.row_schema.fields) if table.row_schema else {}
+    for name in [name for name, field in fields.items() if field.kind == "object"]:
+        fields[name + PICKLED] = Field(dtype="uint8", shape=(None,))
+    if differing := chunk.keys() ^ {*fields, *BOOKKEEPING}:
+        return f"the columns {sorted(differing)} are missing or unexpected"
+    rows = chunk["@slot"].shape[:1]
+    for name in BOOKKEEPING:
+        marks = chunk[name]
+        if marks.ndim != 1 or marks.shape != rows or marks.dtype.kind not in "iub":
+            return f"the column {name!r} is malformed"
+        low, high = {
+            "@slot": (0, table.length - 1),
+            "@last": (0, 1),
+            "@step": (0, table.write_id),
+        }.get(name, (1, table.write_id))
+        if len(marks) and not low <= int(marks.min()) <= int(marks.max()) <= high:
+            return f"the column {name!r} is out of range"
+    for name, field in fields.items():
+        if not _fits(chunk[name], field, rows):
+            return f"the column {name!r} does not match the schema"
+    return None
+
+
+def _fits(column: Array, field: Field, rows: tuple[int, ...]) -> bool:
+    if column.dtype != field.column_dtype or column.shape != rows + field.column_shape:
+        return False
+    if field.kind == "ragged":
+        dtype = DTYPES[field.dtype]
+        return all(
+            isinstance(row, np.ndarray) and row.dtype == dtype and field.admits(row.shape)
+            for row in column
+        )
+    return field.kind == "tensor" or all(map(is_json, column))

@@ -1,0 +1,125 @@
+"""The `replaystore` command. Nothing on its way imports torch."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Any
+
+import replaystore
+from replaystore._errors import PluginError, ReplayStoreError
+from replaystore._plugins.registry import registry
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    as_json = "--json" in argv
+    try:
+        arguments = _parser(argv).parse_args(argv)
+        return int(arguments.run(arguments) or 0)
+    except ReplayStoreError as error:
+        if as_json:
+            print(json.dumps({"error": type(error).__name__, "message": str(error)}))
+        print(f"replaystore: {error}", file=sys.stderr)
+        return 1
+
+
+def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="replaystore", description="List plugins, and look into checkpoints."
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("replaystore-core"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    plugins = command("plugins", "List the installed components")
+    plugins.set_defaults(run=_plugins)
+    inspect = command("inspect", "Describe a checkpoint")
+    verify = command("verify", "Check every byte of a checkpoint")
+    for reader, run in ((inspect, _inspect), (verify, _verify)):
+        reader.set_defaults(run=run)
+        reader.add_argument("url", help="a path or an fsspec URL")
+        reader.add_argument("--version", type=int, metavar="N", help="one of the retained saves")
+        reader.add_argument(
+            "--storage-options", type=_json_object, metavar="JSON", help="options for fsspec"
+        )
+    for built_in in (plugins, inspect, verify):
+        built_in.add_argument("--json", action="store_true", help="print JSON")
+    for entry in {e.name: e for e, _ in registry().offers if e.kind == "command"}.values():
+        if entry.name not in commands.choices:
+            added = command(entry.name, entry.summary)
+            if argv and argv[0] == entry.name:  # Import only the plugin that is about to run.
+                added.set_defaults(run=registry().resolve("command", entry.name)(added))
+    return parser
+
+
+def _json_object(text: str) -> Any:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("expected a JSON object, such as '{\"anon\": true}'")
+    return value
+
+
+def _plugins(arguments: argparse.Namespace) -> None:
+    found = registry()
+    rows = [
+        {"kind": entry.kind, "name": entry.name, "distribution": owner, "summary": entry.summary}
+        for entry, owner in sorted(found.offers)
+    ]
+    problems = [f"{who} failed to load: {why}" for who, why in found.broken.items()]
+    for kind, name in sorted({entry[:2] for entry, _ in found.offers}):
+        try:
+            found.only(kind, name)
+        except PluginError as error:
+            problems.append(str(error))
+    if arguments.json:
+        print(json.dumps({"components": rows, "problems": problems}, indent=2))
+        return
+    _print_table([[key.upper() for key in rows[0]], *(list(row.values()) for row in rows)])
+    for problem in problems:
+        print(f"problem: {problem}")
+
+
+def _inspect(arguments: argparse.Namespace) -> None:
+    summary = replaystore.inspect(arguments.url, **_reading(arguments))
+    if arguments.json:
+        print(json.dumps(summary.model_dump(), indent=2))
+        return
+    facts = summary.model_dump(exclude={"fields"}) | {"size": f"{summary.size:,} bytes"}
+    _print_table([[name, _show(value)] for name, value in facts.items()])
+    if summary.fields:
+        print()
+        fields = [[name, f.dtype, str(list(f.shape))] for name, f in summary.fields.items()]
+        _print_table([["FIELD", "DTYPE", "SHAPE"], *fields])
+
+
+def _verify(arguments: argparse.Namespace) -> None:
+    summary = replaystore.verify(arguments.url, **_reading(arguments))
+    if arguments.json:
+        print(json.dumps(summary.model_dump(), indent=2))
+    else:
+        print(f"{summary.url} is intact: {summary.length:,} rows in version {summary.version}.")
+
+
+def _reading(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {"version": arguments.version, "storage_options": arguments.storage_options}
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(str, value)) or "none"
+    return "none" if value is None else str(value)
+
+
+def _print_table(rows: list[list[str]]) -> None:
+    # A file chooses these strings, and must not be able to drive the terminal.
+    rows = [[cell if cell.isprintable() else ascii(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -1,0 +1,1 @@
+"""Turns user containers into columns and back."""

@@ -1,0 +1,41 @@
+"""Operations on chunks: bounded sets of columns on their way to or from a checkpoint."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from replaystore._data.dtypes import Array, Columns, dtype_name
+from replaystore._data.schema import Field
+from replaystore._errors import SchemaError
+
+CHUNK_BYTES = 8 << 20
+BOOKKEEPING = ("@slot", "@write_id", "@episode", "@step", "@last")
+
+
+def take(chunk: Columns, rows: Any) -> Columns:
+    """The same rows of every column."""
+    return {name: column[rows] for name, column in chunk.items()}
+
+
+def concatenate(chunks: Sequence[Columns]) -> Columns:
+    if len(chunks) == 1:
+        return chunks[0]
+    return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+
+
+def field_of(name: str, column: Array) -> Field:
+    """Describe a column by its content. An object column holds arrays, or else JSON values."""
+    if isinstance(column, np.ndarray) and column.ndim and column.dtype.isnative:
+        if dtype := dtype_name(column.dtype):
+            return Field(dtype=dtype, shape=column.shape[1:])
+        if column.dtype == object and column.ndim == 1:
+            forms = {(x.dtype, x.ndim) if isinstance(x, np.ndarray) else None for x in column}
+            if forms <= {None}:
+                return Field(dtype="json")
+            if (form := forms.pop()) and not forms and form[1] and (dtype := dtype_name(form[0])):
+                return Field(dtype=dtype, shape=(None,) * form[1])
+    raise SchemaError(
+        f"A hook produced the column {name!r}, which cannot be stored. A column is a NumPy array "
+        "of numbers, or a one-dimensional object array of JSON values or of arrays of one dtype."
+    )

@@ -1,0 +1,160 @@
+"""Checks data against a schema and flattens it to columns, by a plan made once."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from tensordict import TensorDict
+from torch import Tensor
+
+from replaystore._data import containers
+from replaystore._data.dtypes import Columns
+from replaystore._data.leaves import Batch, LeafConverter, leading_shape
+from replaystore._data.names import BARE, Path, as_key, column_name
+from replaystore._data.schema import Branch, Leaf, Schema
+from replaystore._data.tensors import on_host
+from replaystore._errors import SchemaError
+
+
+class Flattener:
+    """With `keep_device`, tensors that need no conversion stay tensors on their own device."""
+
+    def __init__(self, schema: Schema, keep_device: bool = False) -> None:
+        self.schema = schema
+        self._bare = isinstance(schema.tree, Leaf)
+        tree = schema.tree if isinstance(schema.tree, Branch) else _BARE_TREE
+        self._root = _BranchPlan(tree, (), schema, keep_device)
+        self._first_path = (BARE,) if self._bare else next(iter(schema.paths().values()))
+
+    def __call__(self, data: Any, dims: int) -> tuple[Columns, Batch]:
+        """Return the columns, with the `dims` batch dimensions merged, and those dimensions."""
+        batch: Batch = ()
+        if dims and type(data) is not TensorDict:
+            rows = containers.separate_rows(data)
+            if rows is not None and not self._is_batch_of_columns(rows):
+                return self._stack(rows, dims)
+        if self._bare:
+            data = {BARE: data}
+        if dims:
+            batch = self._batch_shape(data, dims)
+        columns: Columns = {}
+        self._root.collect(data, batch, columns)
+        return columns, batch
+
+    def _is_batch_of_columns(self, items: list[Any]) -> bool:
+        """Rows that are lists come back as one list of columns, which can be written again."""
+        rows_are_lists = self.schema.tree.type == "list"
+        return rows_are_lists and bool(items) and not isinstance(items[0], list | tuple)
+
+    def _batch_shape(self, data: Any, dims: int) -> Batch:
+        if type(data) is TensorDict or containers.container_type(data) in containers.TENSORDICTS:
+            batch = tuple(data.batch_size)
+            if len(batch) < dims:
+                raise SchemaError(
+                    f"Expected {dims} batch dimension(s), but batch_size is {list(batch)}. "
+                    "Set batch_size, or use add() for a single step."
+                )
+            return batch[:dims]
+        return leading_shape(self._root.find(data, self._first_path), dims, self._first_path)
+
+    def _stack(self, rows: list[Any], dims: int) -> tuple[Columns, Batch]:
+        if not rows:
+            return {name: f.empty(0) for name, f in self.schema.fields.items()}, (0,) * dims
+        parts = [self(row, dims - 1) for row in rows]
+        shapes = {batch for _, batch in parts}
+        if len(shapes) > 1:
+            raise SchemaError(f"The items of the list differ in batch size: {sorted(shapes)}.")
+        columns = {
+            name: np.concatenate([on_host(part[name]) for part, _ in parts])
+            for name in self.schema.fields
+        }
+        return columns, (len(rows), *shapes.pop())
+
+
+_BARE_TREE = Branch(type="dict", children=(Leaf(type="tensor", key=BARE),))
+
+
+class _BranchPlan:
+    def __init__(self, branch: Branch, path: Path, schema: Schema, keep_device: bool) -> None:
+        self._path = path
+        self._keys = [child.key for child in branch.children]
+        self._branches: dict[str | int, _BranchPlan] = {}
+        self._leaves = []
+        for child in branch.children:
+            inner = (*path, child.key)
+            if isinstance(child, Branch):
+                self._branches[child.key] = _BranchPlan(child, inner, schema, keep_device)
+                continue
+            name = column_name(inner)
+            field = schema.fields[name]
+            quick_dtype = field.column_dtype if field.kind == "tensor" and not keep_device else None
+            convert = LeafConverter(inner, field, keep_device)
+            self._leaves.append((child.key, name, quick_dtype, field.column_shape, convert))
+
+    def collect(self, data: Any, batch: Batch, columns: Columns) -> None:
+        items = data._tensordict if type(data) is TensorDict else self._children(data)
+        if len(items) != len(self._keys):
+            raise self._mismatch(items)
+        dims = len(batch)
+        try:
+            for key, name, dtype, shape, convert in self._leaves:
+                array = value = items[key]
+                if type(value) is Tensor:
+                    try:
+                        array = value.numpy()
+                    except (RuntimeError, TypeError):
+                        array = None  # It needs grad, or a device or dtype that NumPy lacks.
+                if type(array) is not np.ndarray or array.dtype is not dtype:
+                    columns[name] = convert(value, batch)
+                elif not dims and array.shape == shape:
+                    columns[name] = array[None]
+                elif array.shape == batch + shape:
+                    columns[name] = array if dims == 1 else array.reshape(math.prod(batch), *shape)
+                else:
+                    columns[name] = convert(value, batch)
+            for key, branch in self._branches.items():
+                branch.collect(items[key], batch, columns)
+        except KeyError:
+            raise self._mismatch(items) from None
+
+    def find(self, data: Any, path: Path) -> Any:
+        items = self._children(data)
+        if path[0] not in items:
+            raise self._mismatch(items)
+        return (
+            self._branches[path[0]].find(items[path[0]], path[1:]) if path[1:] else items[path[0]]
+        )
+
+    def _children(self, data: Any) -> Mapping[Any, Any]:
+        if type(data) is dict:
+            return data
+        kind = containers.container_type(data)
+        if kind is None:
+            where = f"Key {as_key(self._path)!r}" if self._path else "A row"
+            raise SchemaError(
+                f"{where} must be a container with the keys {self._keys}, not a "
+                f"{type(data).__name__}. {self._advice()}"
+            )
+        items = containers.children(data, kind)
+        # A defaultdict would invent the keys that it lacks.
+        return dict(items) if kind == "dict" else items
+
+    def _mismatch(self, items: Mapping[Any, Any]) -> SchemaError:
+        missing = [as_key((*self._path, key)) for key in self._keys if key not in items]
+        extra = [as_key((*self._path, key)) for key in items if key not in self._keys]
+        problems = [
+            f"{label} key(s) {', '.join(map(repr, keys))}"
+            for label, keys in (("missing", missing), ("unexpected", extra))
+            if keys
+        ]
+        return SchemaError(
+            f"The data has {' and '.join(problems)}. Every row needs the keys of the first. "
+            f"{self._advice()}"
+        )
+
+    def _advice(self) -> str:
+        if self._path:
+            override = {as_key(self._path): {"dtype": "json"}}
+            return f"If this entry is free-form JSON, create the storage with schema={override}."
+        return "For rows of any form, use the 'list' storage with schema='object'."

@@ -1,0 +1,161 @@
+"""Checks one value against its field and makes a column of it."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict.utils import is_non_tensor
+
+from replaystore._data.containers import copy_object
+from replaystore._data.dtypes import DTYPES, Array, dtype_name, object_column
+from replaystore._data.names import Path, as_key
+from replaystore._data.schema import Field
+from replaystore._data.tensors import cast_exactly, tensor_dtype_name, to_array
+from replaystore._data.values import copy_json
+from replaystore._errors import SchemaError
+
+Batch = tuple[int, ...]
+
+
+def refusal(path: Path, problem: str, *overrides: dict[str, Any]) -> SchemaError:
+    key = as_key(path)
+    fixes = " or ".join(f"schema={ {key: override} }" for override in overrides)
+    advice = f" To admit it, create the storage with {fixes}." if fixes else ""
+    return SchemaError(f"Key {key!r}: {problem}.{advice}")
+
+
+def unwrap(value: Any) -> Any:
+    """The Python values inside a TensorDict's non-tensor entry, nested by its batch size."""
+    if is_non_tensor(value):
+        return value.tolist() if value.batch_size else value.data
+    return value
+
+
+def is_nested(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_nested
+
+
+def leading_shape(value: Any, dims: int, path: Path) -> Batch:
+    """The first `dims` sizes of a column, however it is held."""
+    if dims == 0:
+        return ()
+    value = unwrap(value)
+    if is_nested(value):
+        value = value.unbind()
+    if isinstance(value, list | tuple):
+        inner = leading_shape(value[0], dims - 1, path) if value else (0,) * (dims - 1)
+        return (len(value), *inner)
+    shape = tuple(getattr(value, "shape", ()))
+    if len(shape) < dims:
+        raise refusal(path, f"expected {dims} leading batch dimension(s), got shape {shape}")
+    return shape[:dims]
+
+
+def split(value: Any, batch: Batch, path: Path) -> list[Any]:
+    """One value for each row of the batch."""
+    rows = [unwrap(value)]
+    for size in batch:
+        for row in rows:
+            if (found := leading_shape(row, 1, path)[0]) != size:
+                raise refusal(path, f"it has {found} rows where the batch has {size}")
+        rows = [item for row in rows for item in (row.unbind() if is_nested(row) else row)]
+    return rows
+
+
+def as_array(value: Any, path: Path) -> Array:
+    """A numeric value as an array of its own dtype."""
+    if isinstance(value, torch.Tensor):
+        if value.is_quantized or value.is_meta or value.is_nested or value.layout != torch.strided:
+            problem = "quantized, sparse and meta tensors are not stored; pass a dense tensor"
+            raise refusal(path, problem)
+        return to_array(value)
+    if isinstance(value, bytes):
+        return np.frombuffer(value, np.uint8)
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):
+        array = np.empty((), object)
+    if isinstance(value, np.ma.MaskedArray) or dtype_name(array.dtype) is None:
+        found = f"{type(value).__name__} {value!r:.60}"
+        raise refusal(path, f"expected numbers, got {found}", {"dtype": "json"})
+    return array
+
+
+class LeafConverter:
+    """Makes columns for one field. Columns of fixed-shape tensors may alias the user's data."""
+
+    def __init__(self, path: Path, field: Field, keep_device: bool) -> None:
+        self._path, self._field, self._keep_device = path, field, keep_device
+        self._kind = field.kind
+
+    def __call__(self, value: Any, batch: Batch) -> Any:
+        if self._kind == "tensor":
+            return self._fixed(value, batch)
+        convert = {"ragged": self._ragged, "json": self._json, "object": copy_object}[self._kind]
+        return object_column(map(convert, split(value, batch, self._path)))
+
+    def _fixed(self, value: Any, batch: Batch) -> Any:
+        shape = (math.prod(batch), *self._field.column_shape)
+        value = unwrap(value)
+        if batch and (is_nested(value) or isinstance(value, list | tuple)):
+            # Row by row, because NumPy would round a list that mixes large integers and floats.
+            rows = [self._array(row, ()) for row in split(value, batch, self._path)]
+            return np.stack(rows) if rows else self._field.empty(0)
+        if self._keep_device and self._fits_as_tensor(value, batch):
+            return value.detach().reshape(shape)
+        return self._array(value, batch).reshape(shape)
+
+    def _fits_as_tensor(self, value: Any, batch: Batch) -> bool:
+        return (
+            isinstance(value, torch.Tensor)
+            and value.layout == torch.strided
+            and tensor_dtype_name(value) == self._field.dtype
+            and value.shape == (*batch, *self._field.column_shape)
+        )
+
+    def _ragged(self, value: Any) -> Array:
+        array = np.array(self._array(value, ()), order="C")
+        array.flags.writeable = False
+        return array
+
+    def _json(self, value: Any) -> Any:
+        try:
+            return copy_json(value.tolist() if _is_text_array(value) else value)
+        except TypeError as error:
+            raise SchemaError(
+                f"Key {as_key(self._path)!r} holds text and other JSON values, but {error}. "
+                "Convert the value, or use the 'list' storage with "
+                f"schema={ {as_key(self._path): {'dtype': 'object'}} }."
+            ) from None
+
+    def _array(self, value: Any, batch: Batch) -> Array:
+        field, array = self._field, as_array(value, self._path)
+        if array.shape[: len(batch)] != batch:
+            raise refusal(self._path, f"shape {array.shape} does not start with the batch {batch}")
+        shape = array.shape[len(batch) :]
+        if not field.admits(shape):
+            problem = f"a row has shape {shape}, but the field has shape {field.shape}"
+            if len(shape) != len(field.shape):
+                raise refusal(self._path, f"{problem}; reshape it")
+            wider = [a if a == b else None for a, b in zip(field.shape, shape, strict=True)]
+            raise refusal(self._path, problem, {"shape": wider})
+        result = cast_exactly(array, DTYPES[field.dtype], field.round)
+        if result is None:
+            raise self._inexact(array)
+        return result
+
+    def _inexact(self, array: Array) -> SchemaError:
+        given, target = dtype_name(array.dtype), DTYPES[self._field.dtype]
+        native = array.dtype.names is None and target.names is None
+        fixes: list[dict[str, Any]] = [
+            {"dtype": np.promote_types(array.dtype, target).name if native else given}
+        ]
+        if cast_exactly(array, target, rounding=True) is not None:
+            fixes.append({"dtype": self._field.dtype, "round": True})
+        problem = f"these {given} values would change if stored as {self._field.dtype}"
+        return refusal(self._path, problem, *fixes)
+
+
+def _is_text_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "UTO"

@@ -1,0 +1,177 @@
+"""What a row holds: its fields, and the containers that they came in."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+import pydantic
+
+from replaystore._data import values
+from replaystore._data.dtypes import DTYPES, Array
+from replaystore._data.names import Key, Path, column_name, spellings
+from replaystore._errors import SchemaError, suggest
+
+Size = Annotated[int, pydantic.Field(ge=0, lt=2**63)]
+Shape = Annotated[tuple[Size | None, ...], pydantic.Field(max_length=values.MAX_DEPTH)]
+LeafType = Literal["tensor", "numpy", "bytes", "value"]
+BranchType = Literal[
+    "tensordict", "tensorclass", "dict", "ordereddict", "list", "tuple", "namedtuple"
+]
+
+
+def _known_dtype(dtype: Any) -> str:
+    name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    known = [*DTYPES, "json", "object"]
+    if name not in known:
+        raise ValueError(f"unknown dtype {name!r}. {suggest(name, known)}")
+    return name
+
+
+DTypeName = Annotated[str, pydantic.BeforeValidator(_known_dtype)]
+
+
+class Record(pydantic.BaseModel):
+    """An immutable model that refuses unknown fields."""
+
+    model_config = pydantic.ConfigDict(
+        extra="forbid", frozen=True, defer_build=True, serialize_by_alias=True
+    )
+
+
+class Field(Record):
+    """One column.
+
+    `dtype` is a torch dtype's name, "json" or "object". `shape` is that of one row, with None
+    for a ragged dimension. `round` lets a write round values to `dtype`.
+    """
+
+    dtype: DTypeName
+    shape: Shape = ()
+    round: bool = False
+
+    @property
+    def kind(self) -> Literal["tensor", "ragged", "json", "object"]:
+        if self.dtype in DTYPES:
+            return "ragged" if None in self.shape else "tensor"
+        return "json" if self.dtype == "json" else "object"
+
+    @property
+    def column_dtype(self) -> np.dtype[Any]:
+        """The NumPy dtype of the column: `object` for all but fixed-shape tensors."""
+        return DTYPES[self.dtype] if self.kind == "tensor" else np.dtype(object)
+
+    @property
+    def column_shape(self) -> tuple[int, ...]:
+        """The shape of the column after its first dimension, which counts rows."""
+        return () if None in self.shape else tuple(size or 0 for size in self.shape)
+
+    @property
+    def row_bytes(self) -> int:
+        """The bytes that one row takes in the column's own array."""
+        return math.prod(self.column_shape) * self.column_dtype.itemsize
+
+    def empty(self, rows: int) -> Array:
+        """A new column with nothing written in it."""
+        return np.zeros((rows, *self.column_shape), self.column_dtype)
+
+    def admits(self, shape: tuple[int, ...]) -> bool:
+        """Whether one row may have this shape."""
+        return len(shape) == len(self.shape) and all(
+            fixed in (None, size) for fixed, size in zip(self.shape, shape, strict=True)
+        )
+
+    def encode(self, value: Any) -> bytes:
+        """One row of a tensor, ragged or JSON column as bytes."""
+        if self.dtype == "json":
+            return values.encode_json(value)
+        return values.encode_ragged(value) if None in self.shape else bytes(value.tobytes())
+
+    def decode(self, blob: bytes) -> Any:
+        """The row that `encode` was given."""
+        if self.dtype == "json":
+            return json.loads(blob)
+        if None in self.shape:
+            return values.decode_ragged(blob, DTYPES[self.dtype], len(self.shape))
+        return np.frombuffer(blob, self.column_dtype).reshape(self.column_shape)
+
+    @pydantic.model_validator(mode="after")
+    def _only_arrays_have_shapes(self) -> Self:
+        if self.shape and self.dtype not in DTYPES:
+            raise ValueError(f"a {self.dtype} field has no shape")
+        return self
+
+
+class Override(Record):
+    """What `schema=` may say about one key. What it leaves out comes from the first write."""
+
+    dtype: DTypeName | None = None
+    shape: Shape | None = None
+    round: bool = False
+
+
+class Leaf(Record):
+    """A value inside a row, and the Python type that it is returned as."""
+
+    type: LeafType
+    key: str | int = ""
+
+
+class Branch(Record):
+    """A container inside a row. `batch_shape` is a TensorDict's batch size within one row."""
+
+    type: BranchType
+    key: str | int = ""
+    children: tuple[Annotated["Branch | Leaf", pydantic.Field(discriminator="type")], ...] = ()
+    batch_shape: tuple[Size, ...] = ()
+    class_name: str = ""
+
+
+def walk_leaves(node: Branch | Leaf, path: Path = ()) -> Iterator[tuple[Path, Leaf]]:
+    if isinstance(node, Leaf):
+        yield path, node
+        return
+    if len(path) >= values.MAX_DEPTH:
+        raise ValueError(f"rows nest deeper than {values.MAX_DEPTH} levels")
+    for child in node.children:
+        yield from walk_leaves(child, (*path, child.key))
+
+
+class Schema(Record):
+    """The fields of a row by column name, such as "next/reward", and the tree that holds them."""
+
+    fields: dict[str, Field]
+    tree: Branch | Leaf = pydantic.Field(discriminator="type")
+
+    def paths(self) -> dict[str, Path]:
+        """The keys that lead to each column."""
+        return {column_name(path): path for path, _ in walk_leaves(self.tree)}
+
+    def find(self, key: Key) -> str | None:
+        """The column that a key such as `("next", "done")` or "next/done" names, if any."""
+        return next((name for name in spellings(key) if name in self.fields), None)
+
+    def select(self, keys: Iterable[Key]) -> tuple[str, ...]:
+        """The columns at or under each key, in schema order."""
+        chosen: set[str] = set()
+        for key in keys:
+            for stem in spellings(key):
+                if found := [name for name in self.fields if f"{name}/".startswith(f"{stem}/")]:
+                    chosen.update(found)
+                    break
+            else:
+                hint = suggest(spellings(key)[0], self.fields)
+                raise SchemaError(f"The rows have no key {key!r}. {hint}")
+        return tuple(name for name in self.fields if name in chosen)
+
+    @pydantic.model_validator(mode="after")
+    def _tree_matches_fields(self) -> Self:
+        leaves = list(walk_leaves(self.tree))
+        if not leaves or [column_name(path) for path, _ in leaves] != list(self.fields):
+            raise ValueError("the tree's leaves must name the fields, once each and in order")
+        for (_, leaf), (name, field) in zip(leaves, self.fields.items(), strict=True):
+            plain = leaf.type != "bytes" or (field.dtype, field.shape) == ("uint8", (None,))
+            if not plain or (leaf.type == "value") == (field.dtype in DTYPES):
+                raise ValueError(f"{name!r} cannot be a {leaf.type} of dtype {field.dtype}")
+        return self

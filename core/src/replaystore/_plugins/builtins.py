@@ -1,0 +1,18 @@
+"""Core's entry point: built-in components register as any plugin's do."""
+
+from replaystore._plugins.entries import Entry, hookimpl
+
+_BUILT_IN = [
+    ("storage", "list", "_storage.list:ListStorage", "Any Python object; may be unbounded"),
+    ("storage", "tensor", "_storage.tensor:TensorStorage", "Preallocated, on any device"),
+    ("sampler", "uniform", "_buffer.samplers:Uniform", "Every row equally likely"),
+    ("sampler", "without_replacement", "_buffer.samplers:WithoutReplacement", "Shuffled epochs"),
+    ("writer", "round_robin", "_buffer.writers:RoundRobin", "Overwrites the oldest row"),
+    ("writer", "immutable", "_buffer.writers:Immutable", "Refuses every write"),
+    ("checkpointer", "native", "_checkpoint.native:Native", "Checksummed and incremental"),
+]
+
+
+@hookimpl
+def replaystore_entries() -> list[Entry]:
+    return [Entry(kind, name, f"replaystore.{to}", about) for kind, name, to, about in _BUILT_IN]

@@ -1,0 +1,101 @@
+"""Builds components from names and mappings, and describes them for a manifest."""
+
+import typing
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import Any, ClassVar
+
+import pydantic
+
+from replaystore._data.schema import Record
+from replaystore._errors import ConfigError
+from replaystore._plugins import options as options_module
+from replaystore._plugins.options import validate
+from replaystore._plugins.registry import registry, target_of
+
+
+class Component:
+    """Base of anything chosen by name. Keyword arguments are validated by the nested `Options`."""
+
+    Options: ClassVar[type[options_module.Options]] = options_module.Options
+    options: Any
+
+    def __init__(self, **options: Any) -> None:
+        self.options = validate(self.Options, options, type(self).__name__)
+
+    def __repr__(self) -> str:
+        given = self.options.model_dump(exclude_defaults=True)
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in given.items())})"
+
+
+class Spec(Record):
+    """A component as a manifest records it: a registered name, or else a class name."""
+
+    type: str
+    registered: bool = True
+    options: dict[str, Any] = pydantic.Field(default_factory=dict)
+
+
+def build(kind: str, choice: Any, protocol: type, **options: Any) -> Any:
+    """Turn an instance, a name or a mapping with `type` into a component."""
+    if isinstance(choice, Mapping):
+        options = {**choice, **options}
+        choice = options.pop("type", None)
+        if not isinstance(choice, str) or not all(isinstance(key, str) for key in options):
+            names = ", ".join(registry().names(kind))
+            raise ConfigError(f"A {kind} mapping needs 'type' (one of: {names}) and named options.")
+    if isinstance(choice, str):
+        choice = registry().resolve(kind, choice)(**options)
+    elif options:
+        raise ConfigError(f"The options {sorted(options)} cannot apply to an existing {kind}.")
+    if isinstance(choice, type) or not isinstance(choice, protocol):
+        raise ConfigError(
+            f"{kind}= takes a name, a mapping with 'type', or an instance of the "
+            f"{protocol.__name__} protocol, not {choice!r:.80}."
+        )
+    return choice
+
+
+def describe(kind: str, component: Any) -> Spec:
+    name = registry().name_of(kind, type(component))
+    model = getattr(component, "options", None)
+    options: dict[str, Any] = {}
+    if isinstance(model, pydantic.BaseModel):
+        try:
+            options = model.model_dump(
+                mode="json", exclude=_place_options(type(model)), exclude_unset=True
+            )
+        except ValueError:  # An option is not JSON, so only the user can supply it again.
+            name = None
+    return Spec(type=name or target_of(type(component)), registered=bool(name), options=options)
+
+
+def recorded_choice(kind: str, spec: Spec, argument: str) -> dict[str, Any]:
+    """The mapping that rebuilds a recorded component, less any place that it would write to."""
+    if not spec.registered:
+        raise ConfigError(
+            f"The checkpoint was saved with the {kind} {spec.type}, which cannot be rebuilt from "
+            f"a name and JSON options. Pass it again as {argument}=."
+        )
+    model = getattr(registry().resolve(kind, spec.type), "Options", options_module.Options)
+    places = _place_options(model)
+    return {k: v for k, v in spec.options.items() if k not in places} | {"type": spec.type}
+
+
+def places(component: Any) -> list[Path]:
+    """The local paths among a component's options."""
+    model = getattr(component, "options", None)
+    if not isinstance(model, pydantic.BaseModel):
+        return []
+    return [Path(path) for name in _place_options(type(model)) if (path := getattr(model, name))]
+
+
+def _place_options(model: type[pydantic.BaseModel]) -> set[str]:
+    fields = model.model_fields.items()
+    return {name for name, field in fields if name == "path" or _is_path(field.annotation)}
+
+
+def _is_path(annotation: Any) -> bool:
+    if arguments := typing.get_args(annotation):
+        return any(map(_is_path, arguments))
+    return isinstance(annotation, type) and issubclass(annotation, PurePath)

@@ -1,0 +1,26 @@
+"""What a plugin's entry point declares. Nothing here imports a heavy library."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import pluggy
+
+PROJECT = "replaystore"
+hookimpl = pluggy.HookimplMarker(PROJECT)
+_hookspec = pluggy.HookspecMarker(PROJECT)
+
+
+class Entry(NamedTuple):
+    """A named component. `target` is "module:Class", imported when the name is first used."""
+
+    kind: str
+    name: str
+    target: str
+    summary: str = ""
+
+
+class Specification:
+    @_hookspec
+    def replaystore_entries(self) -> Iterable[Entry]:
+        """Return the components that this plugin offers."""
+        return ()

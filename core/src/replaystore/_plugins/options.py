@@ -1,0 +1,88 @@
+"""Options of components, validated by pydantic."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from decimal import Decimal, InvalidOperation
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import pydantic
+
+from replaystore._errors import ConfigError, suggest
+
+# One hundred to some, one hundred thousand to others.
+AMBIGUOUS_NUMBER = re.compile(r"[1-9]\d{0,2}\.000")
+
+
+def _whole_number(value: Any) -> Any:
+    """Read counts as people type them: 1e6 is a string to YAML and a float to Python."""
+    if isinstance(value, bool):
+        raise ValueError("expected a whole number")
+    if not isinstance(value, str):
+        return value
+    if AMBIGUOUS_NUMBER.fullmatch(value.strip()):
+        raise ValueError("the point could mark thousands or decimals; write digits alone")
+    try:
+        number = Decimal(value)
+    except InvalidOperation:
+        raise ValueError("expected a whole number, such as 1000000, 1_000_000 or 1e6") from None
+    return (
+        int(number)
+        if number.is_finite() and number.adjusted() < 40 and number == int(number)
+        else value
+    )
+
+
+def _local_path(value: Any) -> Any:
+    if not isinstance(value, str | os.PathLike):
+        return value
+    if "://" in os.fspath(value) or not os.fspath(value):
+        raise ValueError("expected a local path")
+    return Path(value).expanduser().absolute()
+
+
+Whole = Annotated[int, pydantic.Field(ge=0), pydantic.BeforeValidator(_whole_number)]
+Count = Annotated[int, pydantic.Field(gt=0, lt=2**56), pydantic.BeforeValidator(_whole_number)]
+LocalPath = Annotated[Path, pydantic.BeforeValidator(_local_path)]
+
+
+class Options(pydantic.BaseModel):
+    """Base of every component's options. Unknown options are refused."""
+
+    model_config = pydantic.ConfigDict(
+        extra="forbid", frozen=True, defer_build=True, serialize_by_alias=True
+    )
+
+
+_Model = TypeVar("_Model", bound=pydantic.BaseModel)
+
+
+def validate(model: type[_Model], options: Mapping[str, Any], owner: str) -> _Model:
+    try:
+        return model.model_validate(plain(options))
+    except pydantic.ValidationError as error:
+        known = [field.alias or name for name, field in model.model_fields.items()]
+        # A misspelt option also leaves the real one missing, and explains more.
+        errors = sorted(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
+        raise ConfigError(f"{owner}: {_explain(errors[0], known)}") from None
+
+
+def _explain(error: Any, known: list[str]) -> str:
+    name = ".".join(map(str, error["loc"]))
+    if error["type"] == "missing":
+        return f"the option {name!r} is required."
+    if error["type"] == "extra_forbidden":
+        hint = suggest(name, known) if len(error["loc"]) == 1 else ""
+        return f"there is no option {name!r}. {hint}".strip()
+    problem = error["msg"].removeprefix("Value error, ").rstrip(".")
+    return f"{name}={error['input']!r:.80} is not valid: {problem}." if name else f"{problem}."
+
+
+def plain(value: Any) -> Any:
+    """Copy a config's own mapping and sequence types, such as Hydra's, into dicts and lists."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes | tuple):
+        return [plain(item) for item in value]
+    return value

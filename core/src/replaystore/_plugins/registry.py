@@ -1,0 +1,105 @@
+"""The components that are installed, by kind and name."""
+
+import pkgutil
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+import pluggy
+
+from replaystore._errors import ConfigError, PluginError, suggest
+from replaystore._plugins.entries import PROJECT, Entry, Specification
+
+# The extra that provides each of this project's optional components.
+_EXTRAS = {("storage", "memmap"): "memmap"}
+_PROGRAM = "this program"
+
+
+@dataclass
+class Registry:
+    offers: list[tuple[Entry, str]] = field(default_factory=list)  # With their distributions.
+    broken: dict[str, str] = field(default_factory=dict)
+    classes: dict[tuple[str, str], Any] = field(default_factory=dict)
+
+    def names(self, kind: str) -> list[str]:
+        return list(dict.fromkeys(entry.name for entry, _ in self.offers if entry.kind == kind))
+
+    def matches(self, kind: str, name: str) -> list[tuple[Entry, str]]:
+        return [offer for offer in self.offers if offer[0][:2] == (kind, name)]
+
+    def only(self, kind: str, name: str) -> tuple[Entry, str]:
+        matches = self.matches(kind, name)
+        if not matches:
+            raise self._unknown(kind, name)
+        if len(matches) > 1:
+            owners = " and ".join(owner for _, owner in matches)
+            raise PluginError(f"The {kind} {name!r} is registered by {owners}. Uninstall one.")
+        return matches[0]
+
+    def resolve(self, kind: str, name: str) -> Any:
+        """Import and return the class registered under a name."""
+        entry, owner = self.only(kind, name)
+        if (kind, name) not in self.classes:
+            try:
+                self.classes[kind, name] = pkgutil.resolve_name(entry.target)
+            except Exception as error:
+                problem = f"The {kind} {name!r} of {owner} failed to import: {error!r}"
+                raise PluginError(problem) from error
+        return self.classes[kind, name]
+
+    def name_of(self, kind: str, cls: type) -> str | None:
+        """The name that a class is registered under, if any."""
+        for entry, _ in self.offers:
+            known = self.classes.get(entry[:2])
+            if entry.kind == kind and (known is cls if known else entry.target == target_of(cls)):
+                return entry.name
+        return None
+
+    def _unknown(self, kind: str, name: str) -> Exception:
+        broken = "".join(
+            f" Plugin {who} failed to load: {why}." for who, why in self.broken.items()
+        )
+        if extra := _EXTRAS.get((kind, name)):
+            return PluginError(
+                f"The {kind} {name!r} is not installed. In the replaystore checkout, run: "
+                f'pip install "./core[{extra}]"{broken}'
+            )
+        known = {*self.names(kind), *(n for k, n in _EXTRAS if k == kind)}
+        return ConfigError(f"There is no {kind} named {name!r}. {suggest(name, known)}{broken}")
+
+
+def target_of(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+@cache
+def registry() -> Registry:
+    found = Registry()
+    for point in metadata.entry_points(group=PROJECT):
+        owner = point.dist.name if point.dist else point.module
+        try:
+            # A manager each, because pluggy stops at the first plugin that raises.
+            manager = pluggy.PluginManager(PROJECT)
+            manager.add_hookspecs(Specification)
+            manager.register(point.load())
+            manager.check_pending()
+            lists = manager.hook.replaystore_entries()
+            found.offers += [(Entry(*entry), owner) for entries in lists for entry in entries]
+        except Exception as error:
+            found.broken[f"{point.name} ({owner})"] = repr(error)
+    return found
+
+
+def register(kind: str, name: str, cls: type) -> None:
+    """Make a class available by name in this process, without packaging it as a plugin.
+
+    Registering a name again replaces the class, but no installed plugin's name can be taken.
+    """
+    found = registry()
+    for offer in found.matches(kind, name):
+        if offer[1] != _PROGRAM:
+            raise PluginError(f"The {kind} {name!r} is already registered by {offer[1]}.")
+        found.offers.remove(offer)
+    found.offers.append((Entry(kind, name, target_of(cls)), _PROGRAM))
+    found.classes[kind, name] = cls

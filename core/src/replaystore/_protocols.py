@@ -1,0 +1,154 @@
+"""The contracts between replaystore and its components.
+
+Columns map names such as "next/reward" to NumPy arrays with a row per entry. Ragged, JSON and
+object fields are one-dimensional arrays of dtype `object`. Slots are int64 arrays.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+
+from replaystore._data.dtypes import Array, Columns
+from replaystore._data.schema import Record, Schema
+
+if TYPE_CHECKING:
+    from replaystore._checkpoint.hooks import HookSet
+    from replaystore._checkpoint.location import Location
+    from replaystore._checkpoint.manifest import Saved, Snapshot
+    from replaystore._storage.frozen import FrozenRows
+    from replaystore._storage.ledger import Ledger, Write
+
+
+@runtime_checkable
+class Storage(Protocol):
+    """Rows in slots `0..len-1`. Subclass `BaseStorage` and write the first four methods.
+
+    Those four, and any use of the ledger, run with `lock` held.
+    """
+
+    def allocate(self, schema: Schema) -> None:
+        """Make room for `capacity` rows of this schema, discarding any earlier rows."""
+
+    def read(self, slots: Array, keys: Sequence[str]) -> Columns:
+        """Return new, writable, contiguous columns. Slots come in any order and may repeat."""
+
+    def write(self, slots: Array, columns: Columns) -> None:
+        """Copy in validated columns. Slots ascend, are distinct and are never empty."""
+
+    def close(self) -> None:
+        """Release files and memory. Closing twice is harmless."""
+
+    capacity: int | None
+    ledger: Ledger
+    lock: AbstractContextManager[Any]
+    hooks: HookSet
+
+    @property
+    def schema(self) -> Schema | None: ...
+    def __len__(self) -> int: ...
+    def get(self, index: Any, keys: Any = None) -> Any: ...
+    def side_array(self, name: str, size: int, dtype: Any) -> Array: ...
+    def gather(self, slots: Array, keys: Sequence[str] | None) -> Columns: ...
+    def rebuild(self, columns: Columns, batch: tuple[int, ...]) -> Any: ...
+    def put(self, data: Any, dims: int, plan: Callable[..., Write]) -> Write: ...
+    def freeze(self) -> AbstractContextManager[FrozenRows]: ...
+    def adapt(self, schema: Schema) -> Schema: ...
+    def replacing(self, schema: Schema | None) -> AbstractContextManager[None]: ...
+
+
+class Draw(NamedTuple):
+    """A sampler's choice. `info` holds arrays to add to the batch, shaped like `slots`."""
+
+    slots: Array
+    info: Mapping[str, Array] = {}
+    ends_epoch: bool = False
+
+
+@runtime_checkable
+class Sampler(Protocol):
+    def sample(self, storage: Storage, batch_size: int, rng: np.random.Generator) -> Draw:
+        """Choose live slots, using `rng` alone for chance. The storage is locked and not empty."""
+
+
+@runtime_checkable
+class Writer(Protocol):
+    def place(self, storage: Storage, columns: Columns, count: int) -> range | Array:
+        """Choose a slot for each new row, or -1 to drop it. Of rows in one slot, the last wins.
+
+        The storage is locked. The write may still be refused or retried, so change nothing.
+        """
+
+
+@runtime_checkable
+class SupportsState(Protocol):
+    """A sampler or writer with something to checkpoint. The storage is locked."""
+
+    def get_state(self, storage: Storage) -> dict[str, Any]:
+        """Return JSON values and arrays, which later use of the component must not change."""
+
+    def set_state(
+        self, storage: Storage, state: dict[str, Any], relocate: Callable[[Array], Array]
+    ) -> None:
+        """Resume. `relocate` maps the saved slots to today's, or to -1 for a dropped row."""
+
+
+@runtime_checkable
+class Hook(Protocol):
+    """A reversible step over a stream of chunks: `load(save(chunks))` gives back the rows.
+
+    It may add, drop and resize columns, and regroup or reorder the rows. Columns whose names
+    start with "@" are bookkeeping, and belong to the rows like any other. It runs with no lock
+    held, perhaps in another thread, and must not modify the arrays that it is given.
+    """
+
+    def save(self, chunks: Iterator[Columns]) -> Iterator[Columns]: ...
+    def load(self, chunks: Iterator[Columns]) -> Iterator[Columns]: ...
+
+
+@runtime_checkable
+class Checkpointer(Protocol):
+    """A stored format. It gives back each stream's chunks as they were, boundaries included."""
+
+    @property
+    def hooks(self) -> Sequence[Hook]:
+        """Hooks that the format itself wants, which run after the user's."""
+
+    def detect(self, location: Location) -> bool:
+        """Whether the location holds this format, whole or damaged."""
+
+    def save(self, location: Location, snapshot: Snapshot) -> None:
+        """Store the snapshot. Until all of it is durable, the earlier save must still load."""
+
+    def open(self, location: Location, version: int | None) -> AbstractContextManager[Saved]:
+        """Open a save, the newest by default. Never write. Damage raises `CorruptionError`."""
+
+
+class DatasetFile(Record):
+    """A file at an fsspec URL, with its size in bytes and its hash where they are known."""
+
+    url: str
+    size: int | None = None
+    sha256: str | None = None
+
+
+class Shard(Record):
+    """Files that are read together and hold whole episodes."""
+
+    name: str
+    files: dict[str, DatasetFile]
+
+
+@runtime_checkable
+class Dataset(Protocol):
+    """An offline source of episodes."""
+
+    def shards(self) -> Sequence[Shard]:
+        """Say which files are needed, in the same order every time."""
+
+    def episodes(self, shard: Shard, paths: Mapping[str, Path]) -> Iterator[Any]:
+        """Yield a shard's episodes as batches of TED rows. `paths` locates its files locally."""

@@ -1,0 +1,1 @@
+"""The storage base class, its bookkeeping and the two in-memory backends."""

@@ -1,0 +1,318 @@
+"""Everything that storages have in common."""
+
+import threading
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, ClassVar, Protocol, Self
+
+import numpy as np
+import torch
+
+from replaystore._checkpoint.saveable import Saveable
+from replaystore._data.dtypes import Array, Columns
+from replaystore._data.flatten import Flattener
+from replaystore._data.names import Key
+from replaystore._data.rebuild import Builder, make_builder
+from replaystore._data.schema import Schema
+from replaystore._errors import CorruptionError, EmptyError, StorageError, failing_as
+from replaystore._forking import watch_forks
+from replaystore._plugins.components import Component, build
+from replaystore._protocols import Storage
+from replaystore._storage import indexing
+from replaystore._storage.frozen import FrozenRows
+from replaystore._storage.ledger import LENGTH, Ledger, Write
+from replaystore._storage.options import StorageOptions
+from replaystore._storage.stream import DONE_KEY, Stream, assign_rows
+
+
+class Journal(Protocol):
+    """Makes a write to a lasting storage all or nothing, ledger included."""
+
+    def begin(self, slots: Array) -> None: ...
+    def commit(self) -> None: ...
+    def rollback(self) -> None: ...
+
+
+class BaseStorage(Component, Saveable):
+    """A storage, given `allocate`, `read` and `write` as the `Storage` protocol describes them."""
+
+    Options: ClassVar[type[StorageOptions]] = StorageOptions
+    holds_objects: ClassVar[bool] = False
+    #: Set it, and override `read_on_device`, to exchange tensors without going through the host.
+    device: torch.device | None = None
+    journal: Journal | None = None
+
+    def __init__(self, **options: Any) -> None:
+        Component.__init__(self, **options)
+        Saveable.__init__(self)
+        self.capacity: int | None = self.options.capacity
+        self.lock: AbstractContextManager[Any] = threading.RLock()
+        self._side_arrays: dict[str, Array] = {}
+        self._stream = Stream(None, DONE_KEY, None)
+        self._frozen: FrozenRows | None = None
+        self._one_snapshot = threading.Lock()
+        self._torn: set[int] = set()
+        self._closed = False
+        self.adopt(None)
+        with failing_as(f"set up {type(self).__name__}"):
+            self.open()
+            self.ledger = Ledger(self.side_array, self.capacity)
+        watch_forks(self)
+
+    # What a backend writes.
+
+    @abstractmethod
+    def allocate(self, schema: Schema) -> None: ...
+
+    @abstractmethod
+    def read(self, slots: Array, keys: Sequence[str]) -> Columns: ...
+
+    @abstractmethod
+    def write(self, slots: Array, columns: Columns) -> None: ...
+
+    def close(self) -> None:
+        """Wait for a save in progress, then refuse further use. Overrides call this first."""
+        try:
+            self.wait_for_save()
+        finally:
+            with self._one_snapshot:
+                self._closed = True
+
+    # What a backend may replace.
+
+    def open(self) -> None:
+        """Connect to wherever the rows live. It runs once `options` is set."""
+
+    def side_array(self, name: str, size: int, dtype: Any) -> Array:
+        """A named array of zeros that lasts, and is shared, exactly as the rows are.
+
+        Asking again returns the same array, or a longer copy if `size` has grown.
+        """
+        old = self._side_arrays.get(name)
+        if old is None or len(old) < size:
+            self._side_arrays[name] = np.zeros(size, dtype)
+            if old is not None:
+                self._side_arrays[name][: len(old)] = old
+        return self._side_arrays[name]
+
+    def read_on_device(self, slots: Array, keys: Sequence[str]) -> Columns:
+        """Like `read`, but columns may be tensors on `device`, as those given to `write` may."""
+        return self.read(slots, keys)
+
+    def holding_other_writers(self) -> AbstractContextManager[Any]:
+        """Keep other processes from overwriting rows while this one saves."""
+        return nullcontext()
+
+    def held_by_other_saver(self) -> Callable[[], None] | None:
+        """If another process is saving the rows, return a function that waits for it."""
+        return None
+
+    def after_fork(self) -> None:
+        self.lock, self._one_snapshot, self._frozen = threading.RLock(), threading.Lock(), None
+        self._stream = Stream(None, DONE_KEY, None)
+        self._forget_save()
+
+    def adopt(self, schema: Schema | None) -> None:
+        """Take on the schema of rows that are already allocated."""
+        self._schema = schema
+        self._names = tuple(schema.fields) if schema else ()
+        self._flattener = schema and Flattener(schema, self.device is not None)
+        self._builders: dict[tuple[str, ...] | None, Builder] = {}
+
+    # What users call.
+
+    @property
+    def schema(self) -> Schema | None:
+        """What a row holds, or None before the first write."""
+        with self.lock:
+            return self._schema
+
+    def __len__(self) -> int:
+        return self.ledger.counters[LENGTH]
+
+    def get(self, index: Any, keys: Sequence[Key] | None = None) -> Any:
+        """A copy of the rows at an int, list, slice, array, tensor or mask; or of some keys."""
+        with self.lock:
+            slots = indexing.slots_to_read(index, len(self))
+            if self._schema is None:
+                return []  # With no write yet there is no container to return.
+            columns = self.gather(slots.reshape(-1), select_columns(self._schema, keys))
+            return self.rebuild(columns, slots.shape)
+
+    def set(self, index: Any, data: Any) -> None:
+        """Replace live rows, or add rows straight after them. A refused write changes nothing."""
+        assign_rows(self, self._stream, index, data)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.get(index)
+
+    def __setitem__(self, index: Any, data: Any) -> None:
+        self.set(index, data)
+
+    def __iter__(self) -> Iterator[Any]:
+        slot = 0
+        while slot < len(self):
+            yield self.get(slot)
+            slot += 1
+
+    def contains(self, index: Any) -> Any:
+        """Whether a slot is live: a bool for an int, and a mask for several."""
+        slots = indexing.index_array(index)
+        live = (slots >= 0) & (slots < len(self))
+        return torch.from_numpy(live) if slots.ndim else bool(live)
+
+    def __contains__(self, slot: int) -> bool:
+        return bool(self.contains(slot))
+
+    def clear(self) -> None:
+        """Remove every row. The schema stays."""
+        with self.replacing(None):
+            pass
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({len(self)}/{self.capacity} rows, {list(self._names)})"
+
+    # What buffers and checkpoints call.
+
+    def gather(self, slots: Array, keys: Sequence[str] | None) -> Columns:
+        """Read live slots for a batch, all columns by default. Call it with the lock held."""
+        if self._closed or self._torn:
+            self._check_usable()
+        if self._schema is None:
+            raise EmptyError("The storage has no rows yet.")
+        names = self._names if keys is None else keys
+        return self.read(slots, names) if self.device is None else self.read_on_device(slots, names)
+
+    def rebuild(self, columns: Columns, batch: tuple[int, ...]) -> Any:
+        """Put columns, which it takes over, into the container that the rows came in."""
+        subset = None if len(columns) == len(self._names) else tuple(columns)
+        builder = self._builders.get(subset)
+        if builder is None:
+            if self._schema is None:
+                raise EmptyError("The storage has no rows yet.")
+            builder = make_builder(self._schema, columns, self.device is not None)
+            self._builders[subset] = builder
+        return builder(columns, batch)
+
+    def put(self, data: Any, dims: int, plan: Callable[..., Write]) -> Write:
+        """The one write path. `plan(storage, schema, columns, batch)` decides where rows go."""
+        while True:
+            with self.lock:
+                if self._closed:
+                    self._check_usable()
+                flattener = self._flattener or Flattener(
+                    self.options.first_schema(data, dims, self.holds_objects)
+                )
+                columns, batch = flattener(data, dims)
+                write = plan(self, flattener.schema, columns, batch)
+                if self._schema is None:
+                    self._reset(flattener.schema)
+                    continue
+                if not len(write.slots):
+                    self.ledger.publish(write)
+                    return write
+                if self._frozen is not None and not self._frozen.preserve(write.slots):
+                    wait: Callable[[], None] | None = self._frozen.wait
+                elif (wait := self.held_by_other_saver()) is None:
+                    self._apply(write)
+                    return write
+            if wait is not None:
+                wait()
+
+    def _apply(self, write: Write) -> None:
+        journal = self.journal
+        try:
+            if journal is not None:
+                journal.begin(write.slots)
+            self.write(write.slots, write.columns)
+            self.ledger.publish(write)
+            if journal is not None:
+                journal.commit()
+        except BaseException as error:
+            with failing_as(f"write to {type(self).__name__}"):
+                if journal is not None:
+                    journal.rollback()
+                else:
+                    self._salvage(write, interrupted=not isinstance(error, Exception))
+                raise
+        if self._torn:
+            self._torn.difference_update(write.slots.tolist())
+
+    def _salvage(self, write: Write, interrupted: bool) -> None:
+        """With no journal, finish a write that Ctrl-C cut short, and fence off one that failed."""
+        overwritten = set(write.slots[write.slots < len(self)].tolist())
+        self._torn |= overwritten
+        if interrupted:
+            self.write(write.slots, write.columns)
+            self.ledger.publish(write)
+            self._torn -= overwritten
+
+    def _check_usable(self) -> None:
+        if self._closed:
+            raise StorageError(f"This {type(self).__name__} is closed.")
+        if self._torn:
+            raise CorruptionError(
+                f"A failed write may have left {len(self._torn)} slot(s) half written, from slot "
+                f"{min(self._torn)}. Repeat the write, load a checkpoint, or clear the storage."
+            )
+
+    @contextmanager
+    def freeze(self) -> Iterator[FrozenRows]:
+        """Reserve the storage for one save. Enter it without the lock."""
+        with self._one_snapshot:
+            self._check_usable()
+            with self.holding_other_writers():
+                frozen = self._frozen = FrozenRows(self)
+                try:
+                    yield frozen
+                finally:
+                    with self.lock:
+                        self._frozen = None
+                        frozen.finish()
+
+    def adapt(self, schema: Schema) -> Schema:
+        """The schema that rows saved with `schema` would have here."""
+        return StorageOptions.adapt(self.options, schema, self.holds_objects)
+
+    @contextmanager
+    def replacing(self, schema: Schema | None) -> Iterator[None]:
+        """Lock and empty the storage, to be refilled. A failure inside leaves it empty."""
+        with self._one_snapshot:
+            if self._closed:
+                self._check_usable()
+            with self.holding_other_writers(), self.lock:
+                self._reset(schema or self._schema)
+                try:
+                    yield
+                except BaseException:
+                    self.ledger.restart()
+                    raise
+
+    def _reset(self, schema: Schema | None) -> None:
+        self.ledger.restart()
+        self._torn.clear()
+        self.adopt(None)
+        if schema is not None:
+            with failing_as(f"allocate {self.capacity} rows in {type(self).__name__}"):
+                self.allocate(schema)
+            self.adopt(schema)
+
+    def _saved_storage(self) -> Storage:
+        return self
+
+
+def select_columns(schema: Schema, keys: Sequence[Key] | None) -> tuple[str, ...] | None:
+    return None if keys is None else schema.select([keys] if isinstance(keys, str) else keys)
+
+
+def make_storage(name: Any, /, **options: Any) -> BaseStorage:
+    """Build a storage from a name and its options, or from a mapping with `type`."""
+    storage: BaseStorage = build("storage", name, Storage, **options)
+    return storage

@@ -1,0 +1,66 @@
+"""Turns the indices that users write into slots."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from replaystore._data.dtypes import Array
+from replaystore._errors import SlotError
+
+
+def index_array(index: Any) -> Array:
+    """An int, list, range, array, tensor or mask as an array of integers or booleans."""
+    try:
+        array = index.numpy(force=True) if isinstance(index, torch.Tensor) else np.asarray(index)
+    except (TypeError, ValueError):
+        array = np.empty((), object)
+    if array.dtype.kind == "b" and array.ndim == 1:
+        return array
+    if isinstance(index, tuple) or (array.size and array.dtype.kind not in "iu"):
+        raise SlotError(
+            f"Cannot index rows with {index!r:.80}. Use an int, a slice, a list, array or tensor "
+            "of ints, or a one-dimensional mask. To read one key, index the result."
+        )
+    if array.dtype == np.uint64:
+        array = np.minimum(array, np.uint64(2**63 - 1))
+    return np.array(array, np.int64)
+
+
+def slots_to_read(index: Any, length: int) -> Array:
+    if isinstance(index, slice):
+        return np.arange(*index.indices(length))
+    slots = _resolve(index_array(index), length)
+    if slots.size and slots.max() >= length:
+        raise SlotError(f"Index {slots.max()} is out of range for {length} rows.")
+    return slots
+
+
+def slots_to_write(index: Any) -> tuple[int, Callable[[int, int], Array]]:
+    """The data's number of batch dimensions, and its slots given the length and its row count."""
+    if not isinstance(index, slice):
+        array = index_array(index)
+        return array.ndim, lambda length, _: _resolve(array, length)
+
+    def from_slice(length: int, count: int) -> Array:
+        start, stop, step = index.indices(length)
+        if step > 0:  # Unlike a read, a write may reach past the live rows.
+            start = start if index.start is None else max(start, operator.index(index.start))
+            wanted = start + count * step if index.stop is None else operator.index(index.stop)
+            if wanted > length and (start >= length or len(range(start, stop, step)) < count):
+                stop = min(wanted, start + (count + 1) * step)
+        return np.arange(start, stop, step)
+
+    return 1, from_slice
+
+
+def _resolve(array: Array, length: int) -> Array:
+    if array.dtype == bool:
+        if len(array) != length:
+            raise SlotError(f"The mask has {len(array)} entries, but there are {length} rows.")
+        return np.flatnonzero(array)
+    if array.size and array.min() < -length:
+        raise SlotError(f"Index {array.min()} is out of range for {length} rows.")
+    return np.where(array < 0, array + length, array)

@@ -1,0 +1,96 @@
+"""Bookkeeping that lives beside the rows."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaystore._data.dtypes import Array, Columns
+
+LENGTH, CURSOR, WRITE_ID, ADDED, SCATTERED, GENERATION = range(6)
+MARKS = {"write_id": np.int64, "episode": np.int64, "step": np.int64, "last": np.bool_}
+
+
+class Write(NamedTuple):
+    """A validated write, which can be applied any number of times to the same effect."""
+
+    slots: Array  # Ascending and distinct.
+    columns: Columns
+    where: int | slice | Array  # The same slots, as the cheapest NumPy index.
+    marks: tuple[Any, Any, Any, Any]
+    counters: tuple[int, int, int, int, int]
+    placed: Array  # The slot of each row that the caller gave.
+
+
+class Ledger:
+    """Counters, and four marks for each slot, in arrays that the storage allocates.
+
+    `write_id` is unique to each write of a row, and grows. `episode` is the write id that began
+    the row's episode, `step` its place there, and `last` says that the episode ends with it.
+    """
+
+    def __init__(self, side_array: Callable[[str, int, Any], Array], capacity: int | None) -> None:
+        self._side_array, self._capacity = side_array, capacity
+        self.counters = side_array("counters", 8, np.int64).data.cast("B").cast("q")
+        # Saves that share this object's history, as (generation, write id) by token.
+        self.saves: dict[str, tuple[int, int]] = {}
+        self._allocate(capacity or 1024)
+
+    def _allocate(self, size: int) -> None:
+        self.marks = {name: self._side_array(name, size, dtype) for name, dtype in MARKS.items()}
+        self.write_id, self.episode, self.step, self.last = self.marks.values()
+
+    def reserve(self, length: int) -> None:
+        """Grow the marks of an unbounded storage."""
+        if length > len(self.last):
+            self._allocate(max(length, 2 * len(self.last)))
+
+    @property
+    def cursor(self) -> int:
+        """The slot after the newest row: in a full ring, the oldest row."""
+        return self.counters[CURSOR]
+
+    @property
+    def newest_write_id(self) -> int:
+        return self.counters[WRITE_ID]
+
+    @property
+    def added(self) -> int:
+        """How many rows were ever added, not counting assignments to live slots."""
+        return self.counters[ADDED]
+
+    @property
+    def generation(self) -> int:
+        """Changes when all rows are replaced. Whatever was derived from the rows is then void."""
+        return self.counters[GENERATION]
+
+    def changed_since(self, write_id: int) -> Array:
+        """The slots written after `write_id` in this generation, in no particular order."""
+        length, cursor, newest, _, scattered = self.counters[:GENERATION]
+        count = newest - write_id
+        if write_id < scattered or count >= length:
+            return np.flatnonzero(self.write_id[:length] > write_id)
+        slots = np.arange(cursor - count, cursor)
+        return slots % length if count > cursor else slots
+
+    def publish(self, write: Write) -> None:
+        counters, where = self.counters, write.where
+        length, cursor, write_id, added, scattered = write.counters
+        if self._capacity is None:
+            self.reserve(length)
+        self.write_id[where], self.episode[where], self.step[where], self.last[where] = write.marks
+        counters[CURSOR] = cursor
+        counters[WRITE_ID] = write_id
+        counters[ADDED] = added
+        counters[SCATTERED] = scattered
+        counters[LENGTH] = length
+
+    def restart(self, length: int = 0, cursor: int = 0, write_id: int = 0, added: int = 0) -> None:
+        """Begin a new generation. The length goes last, so a kill in between leaves no rows."""
+        counters = self.counters
+        counters[LENGTH] = 0
+        counters[GENERATION] += 1
+        counters[CURSOR] = cursor
+        counters[WRITE_ID] = counters[SCATTERED] = write_id
+        counters[ADDED] = added
+        counters[LENGTH] = length

@@ -1,0 +1,54 @@
+"""Options that every storage takes."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from replaystore._data.dtypes import DTYPES
+from replaystore._data.infer import infer_schema, whole_row_schema
+from replaystore._data.names import column_name
+from replaystore._data.schema import Branch, Field, Leaf, Override, Schema
+from replaystore._errors import SchemaError
+from replaystore._plugins.options import Count, Options
+
+
+def _text_keys(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return value
+    return {column_name(k) if isinstance(k, tuple) else str(k): v for k, v in value.items()}
+
+
+class StorageOptions(Options):
+    """`capacity` counts rows. `schema` overrides keys, or keeps rows whole as JSON or objects."""
+
+    capacity: Count
+    overrides: Annotated[
+        Annotated[dict[str, Override], pydantic.BeforeValidator(_text_keys), pydantic.Tag("keys")]
+        | Annotated[Literal["json", "object"], pydantic.Tag("rows")],
+        pydantic.Discriminator(lambda value: "rows" if isinstance(value, str) else "keys"),
+    ] = pydantic.Field(default_factory=dict, alias="schema")
+
+    def first_schema(self, data: Any, dims: int, objects: bool) -> Schema:
+        """The schema that a first write fixes."""
+        if isinstance(self.overrides, dict):
+            return infer_schema(data, dims, self.overrides, objects)
+        if self.overrides == "object" and not objects:
+            raise SchemaError("Only the 'list' storage holds objects. Use it, or schema='json'.")
+        return whole_row_schema(self.overrides)
+
+    def adapt(self, saved: Schema, objects: bool) -> Schema:
+        """The schema that saved rows take on in this storage."""
+        fields = dict(saved.fields)
+        for key, override in self.overrides.items() if isinstance(self.overrides, dict) else ():
+            name = saved.find(key)
+            if name is None:
+                continue
+            if (override.dtype or fields[name].dtype) in DTYPES and fields[name].dtype in DTYPES:
+                changes = override.model_dump(exclude_none=True)
+                fields[name] = Field(**fields[name].model_dump() | changes)
+        if not objects:
+            json = Field(dtype="json")
+            fields = {name: json if f.kind == "object" else f for name, f in fields.items()}
+        tree: Branch | Leaf = saved.tree
+        return saved if fields == saved.fields else Schema(fields=fields, tree=tree)

@@ -1,0 +1,221 @@
+"""Plans writes: where rows go, and which episode each one continues."""
+
+from typing import Any
+
+import numpy as np
+
+from replaystore._data.chunks import take
+from replaystore._data.dtypes import Array, Columns
+from replaystore._data.names import Key
+from replaystore._data.schema import Schema
+from replaystore._data.tensors import on_host
+from replaystore._errors import SchemaError, SlotError
+from replaystore._protocols import Storage, Writer
+from replaystore._storage.indexing import slots_to_write
+from replaystore._storage.ledger import (
+    ADDED,
+    CURSOR,
+    GENERATION,
+    LENGTH,
+    SCATTERED,
+    WRITE_ID,
+    Write,
+)
+
+DONE_KEY = ("next", "done")
+Tail = tuple[int, int]  # An environment's open episode and next step; (0, 0) if it has none.
+
+
+class Stream:
+    """One writer's place in the episode of each of its environments."""
+
+    def __init__(self, writer: Writer | None, done_key: Key, num_envs: int | None) -> None:
+        self._writer: Any = writer
+        self._done_key, self._num_envs = done_key, num_envs
+        self.tails: list[Tail] = [(0, 0)] * (num_envs or 1)
+        self._planned = self.tails
+        self.generation = -1
+        self._done_name: str | None = None
+
+    def advance(self) -> None:
+        """Accept the latest plan, once it is written."""
+        self.tails = self._planned
+
+    def sync(self, storage: Storage, schema: Schema | None) -> None:
+        """Begin afresh in a storage whose rows were replaced."""
+        self.generation = storage.ledger.generation
+        self.tails = [(0, 0)] * len(self.tails)
+        name = schema.find(self._done_key) if schema else None
+        self._done_name = name if schema and name and schema.fields[name].kind == "tensor" else None
+
+    def append(
+        self,
+        storage: Storage,
+        schema: Schema,
+        columns: Columns,
+        batch: tuple[int, ...],
+        env_ids: list[int] | None = None,
+    ) -> Write:
+        """Plan the adding of rows, which the writer places."""
+        counters = storage.ledger.counters
+        if self.generation != counters[GENERATION]:
+            self.sync(storage, schema)
+        first = counters[WRITE_ID] + 1
+        if self._num_envs is None:
+            count = batch[0] if batch else 1
+            marks = self._follow_one(first, count, columns)
+        else:
+            envs = list(range(self._num_envs)) if env_ids is None else env_ids
+            if batch[0] != len(envs):
+                raise SchemaError(
+                    f"The first dimension must count the {len(envs)} environments, but the batch "
+                    f"has shape {list(batch)}. add() takes [envs]; extend() takes [envs, time]."
+                )
+            count = batch[0] * (batch[1] if batch[1:] else 1)
+            if count > len(envs):
+                columns = take(columns, np.arange(count).reshape(batch).T.reshape(-1))
+            marks = self._follow(first, self._ends(columns, count), envs)
+
+        places = self._writer.place(storage, columns, count)
+        length, cursor, capacity = counters[LENGTH], counters[CURSOR], storage.capacity
+        stop = cursor + count
+        if type(places) is range and places == range(cursor, stop) and stop <= (capacity or stop):
+            slots = np.arange(cursor, stop)
+            totals = (
+                stop if stop > length else length,
+                0 if stop == capacity else stop,
+                first + count - 1,
+                counters[ADDED] + count,
+                counters[SCATTERED],
+            )
+            where = cursor if count == 1 and self._num_envs is None else slice(cursor, stop)
+            return Write(slots, columns, where, marks, totals, slots)
+        return self._scatter(storage, np.asarray(places, np.int64), columns, marks, count)
+
+    def _scatter(
+        self, storage: Storage, placed: Array, columns: Columns, marks: Any, count: int
+    ) -> Write:
+        if placed.shape != (count,):
+            raise SlotError(f"The writer chose {placed.size} slots for {count} rows.")
+        slots, rows = _last_in_each_slot(placed)
+        kept = tuple(np.broadcast_to(mark, count)[rows] for mark in marks)
+        ring = storage.ledger.cursor + np.arange(count)
+        in_order = np.array_equal(placed, ring % storage.capacity if storage.capacity else ring)
+        totals = _totals(storage, slots, count, count, in_order)
+        return Write(slots, take(columns, rows), slots, kept, totals, placed)  # type: ignore[arg-type]
+
+    def assign(
+        self, storage: Storage, schema: Schema, columns: Columns, batch: tuple[int, ...], to: Array
+    ) -> Write:
+        """Plan an assignment. A live slot keeps its place in its episode; new slots are added."""
+        ledger = storage.ledger
+        if self.generation != ledger.generation:
+            self.sync(storage, schema)
+        if batch != to.shape:
+            raise SchemaError(f"The index has shape {to.shape}, but the data has batch {batch}.")
+        slots, rows = _last_in_each_slot(to.reshape(-1))
+        if not np.array_equal(rows, np.arange(to.size)):
+            columns = take(columns, rows)
+        live = slots[slots < len(storage)]
+        first, ends = ledger.newest_write_id + 1, self._ends(columns, len(slots))
+        _, episodes, steps, _ = self._follow(first + len(live), ends[len(live) :], [0])
+        if self._done_name is None:
+            ends[: len(live)] = ledger.last[live]
+        marks = (
+            np.arange(first, first + len(slots)),
+            np.concatenate([ledger.episode[live], episodes]),
+            np.concatenate([ledger.step[live], steps]),
+            ends,
+        )
+        totals = _totals(storage, slots, len(slots), len(slots) - len(live), not len(live))
+        return Write(slots, columns, slots, marks, totals, to)
+
+    def _ends(self, columns: Columns, count: int) -> Array:
+        if self._done_name is None or not count:
+            return np.zeros(count, bool)
+        flags = on_host(columns[self._done_name])
+        if flags.dtype == bool and flags.size == count:
+            return flags.reshape(count)
+        numbers = flags.view(flags.dtype[0]) if flags.dtype.names else flags
+        return np.asarray(numbers.reshape(count, flags.size // count).any(axis=1))
+
+    def _follow_one(self, first: int, count: int, columns: Columns) -> tuple[Any, Any, Any, Any]:
+        """`_follow` for one environment, without array work when no episode ends inside."""
+        ends = self._ends(columns, count)
+        flags = ends.tobytes()
+        if not count or flags.count(0, 0, -1) != count - 1:
+            return self._follow(first, ends, [0])
+        episode, step = self.tails[0]
+        episode = episode or first
+        self._planned = [(0, 0) if flags[-1] else (episode, step + count)]
+        if count == 1:
+            return first, episode, step, flags[0]
+        return np.arange(first, first + count), episode, np.arange(step, step + count), ends
+
+    def _follow(self, first: int, ends: Array, envs: list[int]) -> tuple[Any, Any, Any, Any]:
+        """Marks for rows that come one step of each of `envs` after another."""
+        self._planned = tails = self.tails.copy()
+        ids = np.arange(first, first + len(ends))
+        if not len(ends):
+            return ids, ids, ids, ends
+        grid, ended = ids.reshape(-1, len(envs)), ends.reshape(-1, len(envs))
+        open_episodes, open_steps = np.array([tails[env] for env in envs]).T
+        begins = np.concatenate([[open_episodes == 0], ended[:-1]])
+        # Write ids grow, so the running maximum is the latest beginning.
+        episodes = np.maximum.accumulate(np.where(begins, grid, open_episodes), axis=0)
+        origins = np.where(episodes < first, grid[0] - open_steps * len(envs), episodes)
+        steps = (grid - origins) // len(envs)
+        finals = zip(
+            envs, ended[-1].tolist(), episodes[-1].tolist(), steps[-1].tolist(), strict=True
+        )
+        for env, done, episode, step in finals:
+            tails[env] = (0, 0) if done else (episode, step + 1)
+        return ids, episodes.reshape(-1), steps.reshape(-1), ends
+
+
+def assign_rows(storage: Storage, stream: Stream, index: Any, data: Any) -> None:
+    """Carry out `storage[index] = data`."""
+    dims, resolve = slots_to_write(index)
+    if dims and isinstance(data, list) and not data and not resolve(len(storage), 0).size:
+        return
+
+    def plan(storage: Storage, schema: Schema, columns: Columns, batch: tuple[int, ...]) -> Write:
+        slots = resolve(len(storage), batch[0] if batch else 1)
+        return stream.assign(storage, schema, columns, batch, slots)
+
+    storage.put(data, dims, plan)
+    stream.advance()
+
+
+def _last_in_each_slot(placed: Array) -> tuple[Array, Array]:
+    """The distinct slots in order, and the row that ends up in each."""
+    slots, from_end = np.unique(placed[::-1], return_index=True)
+    kept = slots >= 0
+    return slots[kept], len(placed) - 1 - from_end[kept]
+
+
+def _totals(
+    storage: Storage, slots: Array, ids: int, added: int, in_ring_order: bool
+) -> tuple[int, int, int, int, int]:
+    """The ledger's counters after a write, which is refused if it overflows or leaves a gap."""
+    length, cursor, write_id, before, scattered = storage.ledger.counters[:GENERATION]
+    capacity = storage.capacity
+    grown = length + int(np.count_nonzero(slots >= length))
+    highest = int(slots[-1]) if len(slots) else -1
+    if capacity is not None and highest >= capacity:
+        raise SlotError(f"Slot {highest} is beyond the capacity of {capacity}.")
+    if highest >= grown:
+        raise SlotError(
+            f"Writing slot {highest} would leave a gap: the next free slot is {length}."
+        )
+    if in_ring_order:
+        cursor += ids
+    else:
+        cursor, scattered = cursor if length == capacity else grown, write_id + ids
+    return (
+        grown,
+        cursor % capacity if capacity else cursor,
+        write_id + ids,
+        before + added,
+        scattered,
+    )

@@ -1,0 +1,26 @@
+"""Building blocks for checkpointers, hooks and storages that keep files. None imports torch."""
+
+from replaystore._checkpoint.catalog import File
+from replaystore._checkpoint.chunk_file import Block, decode_column, encode_column
+from replaystore._checkpoint.document import checksum, dump_document, parse_document
+from replaystore._checkpoint.folder import FolderCheckpointer, read_file
+from replaystore._checkpoint.location import Location
+from replaystore._checkpoint.manifest import Manifest, Saved, Snapshot
+from replaystore._data.chunks import field_of
+
+__all__ = [
+    "Block",
+    "File",
+    "FolderCheckpointer",
+    "Location",
+    "Manifest",
+    "Saved",
+    "Snapshot",
+    "checksum",
+    "decode_column",
+    "dump_document",
+    "encode_column",
+    "field_of",
+    "parse_document",
+    "read_file",
+]
