@@ -1,0 +1,127 @@
+"""The storage's folder, and the versioned record of what is in it."""
+
+import os
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pydantic
+from numpy.typing import NDArray
+
+import replaystore as rs
+from replaystore.formats import dump_document, parse_document
+from replaystore_memmap import _files as files
+from replaystore_memmap._layout import Layout, plan_layout
+
+FORMAT_VERSION = 1
+PRIVATE = ".replaystore"
+
+
+class Contents(pydantic.BaseModel, extra="forbid", frozen=True):
+    """`ready` is false while the files of `row_schema` are being made or removed."""
+
+    capacity: rs.Count
+    row_schema: rs.Schema | None = None
+    ready: bool = False
+    side_arrays: list[str] = []
+
+
+class Folder:
+    """With no path it is temporary, and goes when the process that made it is done with it."""
+
+    def __init__(self, path: Path | None, may_create: bool) -> None:
+        self.path = path or Path(tempfile.mkdtemp(prefix="replaystore-"))
+        self.private = self.path / PRIVATE
+        self._record = self.private / "storage.json"
+        self._remove = None if path else weakref.finalize(self, _remove, self.path, os.getpid())
+        if self.path.exists() and not self.path.is_dir():
+            raise rs.ConfigError(f"{self.path} is a file, but a memmap storage needs a folder.")
+        # One listing, because another process may be setting the folder up right now.
+        names = {*os.listdir(self.path)} - {"lost+found"} if self.path.exists() else set()
+        if PRIVATE not in names:
+            if names:
+                raise rs.ConfigError(
+                    f"{self.path} holds files that are not a memmap storage's, such as "
+                    f"{min(names)!r}. Choose an empty folder; rs.load() opens a checkpoint."
+                )
+            if not may_create:
+                raise rs.ConfigError(f"There is no storage in {self.path} yet: give a capacity.")
+            self.private.mkdir(parents=True, exist_ok=True)
+
+    def settle(self, capacity: int | None) -> int:
+        """Create the record, or check it against `capacity`. Return the capacity in force."""
+        if capacity and not self._record.exists() and not any(self.private.glob("*.array")):
+            self._write(Contents(capacity=capacity))
+        found = self.contents().capacity
+        if capacity not in (None, found):
+            raise rs.ConfigError(
+                f"{self.path} holds a storage of capacity {found}, not {capacity}. Leave capacity "
+                "out to reopen it, or choose another folder."
+            )
+        return found
+
+    def contents(self) -> Contents:
+        with files.open_existing(self._record) as file:
+            return parse_document(file.read(), Contents, FORMAT_VERSION, str(self._record))
+
+    def update(self, **changes: Any) -> None:
+        self._write(self.contents().model_copy(update=changes))
+
+    def _write(self, contents: Contents) -> None:
+        files.replace(self._record, dump_document(contents, FORMAT_VERSION))
+
+    def side_array(self, name: str, size: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+        path, known = self.private / f"{name}.array", self.contents().side_arrays
+        if name not in known:
+            files.create(path, size * dtype.itemsize)
+            self.update(side_arrays=[*known, name])
+        return files.map_array(path, dtype, (size,))
+
+    def create_columns(self, schema: rs.Schema, capacity: int) -> None:
+        layout = _layout(schema, capacity)
+        for name, content in layout.meta.items():
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            files.replace(self.path / name, content)
+        for name, file in layout.data.items():
+            files.create(self.path / file, capacity * schema.fields[name].row_bytes)
+
+    def map_columns(self, schema: rs.Schema, capacity: int) -> rs.Columns:
+        scattered = files.exceeds_memory(
+            capacity * sum(f.row_bytes for f in schema.fields.values())
+        )
+        columns = {}
+        for name, file in _layout(schema, capacity).data.items():
+            field = schema.fields[name]
+            shape = (capacity, *field.column_shape)
+            columns[name] = files.map_array(self.path / file, field.column_dtype, shape, scattered)
+        return columns
+
+    def remove_columns(self) -> None:
+        """Unlink the files, which leaves other processes' mappings valid until they look."""
+        contents = self.contents()
+        if contents.row_schema is None:
+            return
+        self.update(ready=False)
+        layout = _layout(contents.row_schema, contents.capacity)
+        for name in [*layout.data.values(), *layout.meta]:
+            (self.path / name).unlink(missing_ok=True)
+        for folder in [(self.path / name).parent for name in layout.meta]:  # Deepest first.
+            if folder.is_dir() and not any(folder.iterdir()):
+                folder.rmdir()
+
+    def close(self) -> None:
+        if self._remove is not None:
+            self._remove()
+
+
+def _layout(schema: rs.Schema, capacity: int) -> Layout:
+    fixed = {name: field for name, field in schema.fields.items() if field.kind == "tensor"}
+    return plan_layout(schema.paths(), fixed, capacity)
+
+
+def _remove(path: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(path, ignore_errors=True)

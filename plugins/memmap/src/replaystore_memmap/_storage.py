@@ -1,0 +1,205 @@
+"""The `memmap` storage."""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pydantic
+from numpy.typing import NDArray
+
+import replaystore as rs
+from replaystore_memmap._folder import Folder
+from replaystore_memmap._heap import Heap
+from replaystore_memmap._journal import UndoJournal
+from replaystore_memmap._locks import FolderLock, SaveGate
+
+# Words of the shared control array. FILES changes whenever the mapped files are replaced.
+_FILES, _HEAP, _SAVING, _JOURNAL = range(4)
+_CONTROL_WORDS = _JOURNAL + 9
+
+
+class MemmapStorage(rs.BaseStorage):
+    """Rows in files, which every process that opens the folder shares.
+
+    A folder that already holds a storage is reopened, with every write that was completed.
+    Without `path` the folder is temporary.
+    """
+
+    class Options(rs.StorageOptions):
+        capacity: rs.Count | None = None  # type: ignore[assignment]
+        path: rs.LocalPath | None = None
+
+        @pydantic.model_validator(mode="after")
+        def _knows_its_size(self) -> Self:
+            if self.capacity is None and self.path is None:
+                raise ValueError("the option 'capacity' is required, unless 'path' is reopened")
+            return self
+
+    capacity: int
+    lock: FolderLock
+    journal: UndoJournal
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        control = self.side_array("control", _CONTROL_WORDS, np.int64).data.cast("B").cast("q")
+        self.journal = UndoJournal(
+            self._private / "journal", control[_JOURNAL:], self.ledger.counters
+        )
+        self._control = control
+        with self.lock:  # Which maps the rows, and undoes a write that a kill cut short.
+            if self._heap is not None:
+                self._heap.check(len(self))
+
+    @property
+    def path(self) -> Path:
+        """The folder, temporary or not."""
+        return self._folder.path
+
+    def open(self) -> None:
+        self._folder = Folder(self.options.path, may_create=self.options.capacity is not None)
+        self._private = self._folder.private
+        self._control = np.zeros(_CONTROL_WORDS, np.int64).data
+        self._files_seen = -1
+        self._arrays: rs.Columns = {}
+        self._columns: rs.Columns = {}
+        self._heap: Heap | None = None
+        self._gate = SaveGate(self._private / "gate")
+        # A weak reference, so that dropping the storage frees its temporary folder at once.
+        catch_up = weakref.WeakMethod(self._catch_up)
+        self.lock = FolderLock(self._private / "lock", catch_up)
+        with self.lock:
+            self.capacity = self._folder.settle(self.options.capacity)
+
+    def _catch_up(self) -> None:
+        """Take in what other processes did while they held the lock."""
+        control = self._control
+        if control[_FILES] != self._files_seen and self.journal is not None:
+            self._map()
+        if control[_JOURNAL]:
+            self.journal.rollback()
+
+    def _map(self) -> None:
+        contents = self._folder.contents()
+        schema = contents.row_schema if contents.ready else None
+        self._columns, self._heap = {}, None
+        if schema is not None:
+            schema = self._with_own_rounding(schema)
+            self._columns = self._folder.map_columns(schema, self.capacity)
+            if varying := _varying(schema):
+                self._heap = Heap(self._private, self._control[_HEAP], varying, self.capacity)
+        index = [self._heap.index] if self._heap else []
+        self.journal.cover([*self._columns.values(), *self.ledger.marks.values(), *index])
+        self.adopt(schema)
+        self._files_seen = self._control[_FILES]
+
+    def _with_own_rounding(self, stored: rs.Schema) -> rs.Schema:
+        wanted = self.adapt(stored)
+        for name, field in stored.fields.items():
+            if (wanted.fields[name].dtype, wanted.fields[name].shape) != (field.dtype, field.shape):
+                raise rs.SchemaError(
+                    f"{self.path} holds {name!r} as {field.dtype} {field.shape}, which schema= "
+                    "contradicts. Leave the override out, or choose another folder."
+                )
+        return wanted
+
+    def allocate(self, schema: rs.Schema) -> None:
+        self._control[_FILES] += 1
+        self._remove_rows()
+        self._folder.update(row_schema=schema, ready=False)
+        try:
+            self._folder.create_columns(schema, self.capacity)
+            if varying := _varying(schema):
+                Heap.create(self._private, self._control[_HEAP], len(varying), self.capacity)
+            self._folder.update(ready=True)
+        except OSError:
+            with suppress(OSError):
+                self._remove_rows()
+            raise
+        self._map()
+
+    def _remove_rows(self) -> None:
+        self._columns, self._heap = {}, None
+        self.journal.cover([])
+        self._folder.remove_columns()
+        Heap.remove_others(self._private, None)
+
+    def read(self, slots: NDArray[Any], keys: Sequence[str]) -> rs.Columns:
+        stored, heap = self._columns, self._heap
+        return {
+            name: stored[name].take(slots, 0)
+            if heap is None or name in stored
+            else heap.read(name, slots)
+            for name in keys
+        }
+
+    def write(self, slots: NDArray[Any], columns: rs.Columns) -> None:
+        if self._heap is not None:
+            self._heap.write(slots, columns)
+        start, count = slots.item(0), len(slots)
+        where = slice(start, start + count) if slots.item(-1) - start == count - 1 else slots
+        for name, stored in self._columns.items():
+            stored[where] = columns[name]
+
+    def put(self, data: Any, dims: int, plan: Callable[..., Any]) -> Any:
+        if self._heap is not None:
+            with self.lock:
+                self._compact()
+        return rs.BaseStorage.put(self, data, dims, plan)
+
+    def _compact(self) -> None:
+        if self._heap is None or not self._heap.mostly_garbage(len(self)):
+            return
+        with suppress(OSError):  # With no room for a copy, the write itself may still fit.
+            self._heap.write_successor(len(self))
+            self._control[_FILES] += 1
+            self._control[_HEAP] += 1
+        Heap.remove_others(self._private, self._control[_HEAP])
+        self._catch_up()
+
+    def side_array(self, name: str, size: int, dtype: Any) -> NDArray[Any]:
+        if name not in self._arrays or len(self._arrays[name]) != size:
+            with self.lock:
+                self._arrays[name] = self._folder.side_array(name, size, np.dtype(dtype))
+        return self._arrays[name]
+
+    @contextmanager
+    def holding_other_writers(self) -> Iterator[None]:
+        with self._gate.closed():
+            with self.lock:
+                self._control[_SAVING] = 1
+            try:
+                yield
+            finally:
+                self._control[_SAVING] = 0
+
+    def held_by_other_saver(self) -> Callable[[], None] | None:
+        if not self._control[_SAVING] or self._gate.ours:
+            return None
+        if not self._gate.is_open():
+            return self._gate.wait
+        self._control[_SAVING] = 0  # The saver was killed.
+        return None
+
+    def after_fork(self) -> None:
+        lock = self.lock
+        super().after_fork()
+        self._gate.abandon()
+        self.lock = lock
+        lock.after_fork()
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            self.lock.close()
+            self.journal.close()
+            self.journal.cover([])
+            self._columns, self._heap = {}, None
+            self._folder.close()
+
+
+def _varying(schema: rs.Schema) -> dict[str, rs.Field]:
+    return {name: field for name, field in schema.fields.items() if field.kind != "tensor"}
