@@ -1,0 +1,56 @@
+# Each target first installs what it needs into .venv.
+#   make test PYTHON=python3.12   choose the interpreter that .venv is made from
+#   make test VENV=path/to/env    use an existing environment as it is, installing nothing
+#   make test ARGS="-k memmap"    pass arguments to the demo, pytest or the benchmarks
+
+PYTHON ?= python3
+BIN := $(or $(VENV),.venv)/bin
+PROJECTS := $(wildcard core/pyproject.toml plugins/*/pyproject.toml plugins/*/*/pyproject.toml)
+FOLDERS := $(PROJECTS:%/pyproject.toml=%)
+SOURCES := $(FOLDERS:%=%/src) core/hatch_build.py $(wildcard benchmarks examples scripts)
+# Named in every install, so that no other requirement can replace it.
+TORCH := $(shell grep '^torch==' requirements-dev.txt)
+
+needs = $(if $(VENV),,.venv/.$(1))
+
+.PHONY: demo test lint bench dist check-install
+.NOTPARALLEL:
+
+demo: $(call needs,demo)
+	"$(BIN)/python" examples/dqn_cartpole/train.py $(ARGS)
+
+test: $(call needs,dev)
+	"$(BIN)/python" -m pytest $(ARGS)
+
+lint: $(call needs,dev)
+	"$(BIN)/python" -m ruff check .
+	"$(BIN)/python" -m ruff format --check .
+	"$(BIN)/python" -m mypy $(SOURCES)
+	"$(BIN)/python" scripts/check_imports.py
+
+bench: $(call needs,bench)
+	"$(BIN)/python" -m benchmarks $(ARGS)
+
+dist: $(call needs,dev)
+	rm -rf dist
+	for folder in . $(FOLDERS); do \
+		REPLAYSTORE_RELEASE=1 "$(BIN)/python" -m build --no-isolation -o dist $$folder || exit; \
+	done
+
+check-install: $(call needs,dev)
+	"$(BIN)/python" scripts/check_install.py
+
+.venv/.created:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "replaystore needs Python 3.11 or newer, but $(PYTHON) is" \
+			"$$($(PYTHON) -V 2>/dev/null || echo missing)." \
+			"Name another: make $(MAKECMDGOALS) PYTHON=python3.11" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+	@touch $@
+
+.venv/.demo: PACKAGES = -e ./core -e ./plugins/memmap -e ./plugins/gymnasium
+.venv/.dev: PACKAGES = -r requirements-dev.txt
+.venv/.bench: PACKAGES = -r requirements-dev.txt torchrl==0.15.0 cpprb
+.venv/.demo .venv/.dev .venv/.bench: .venv/.created Makefile requirements-dev.txt $(PROJECTS)
+	.venv/bin/python -m pip install $(TORCH) $(PACKAGES)
+	@touch $@

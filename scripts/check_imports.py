@@ -1,0 +1,77 @@
+"""Runs import-linter on the boundary between core and the plugins.
+
+The contracts are written afresh from the folders, so a new plugin is under them at once.
+"""
+
+import sys
+import tempfile
+from configparser import ConfigParser
+from pathlib import Path
+
+from importlinter.cli import lint_imports
+from repository import ROOT, distributions_in, read_distribution
+
+PUBLIC = ["replaystore.formats", "replaystore.testing"]
+FORMATS = ["h5py", "hdf5plugin", "torchrl"]
+CODECS = [
+    *("bz2", "compression", "gzip", "lzma", "zlib"),
+    *("blosc", "blosc2", "brotli", "lz4", "numcodecs", "snappy", "zstandard", "zstd"),
+    *("PIL", "av", "cv2", "imagecodecs", "imageio"),
+]
+
+
+def forbid(name: str, sources: list[str], targets: list[str]) -> dict[str, str]:
+    return {
+        "name": name,
+        "type": "forbidden",
+        "source_modules": "\n".join(sources),
+        "forbidden_modules": "\n".join(targets),
+    }
+
+
+def contracts(plugins: list[str]) -> ConfigParser:
+    core = ["replaystore"]
+    public_only = forbid("Plugins import only core's public modules", plugins, ["replaystore.*"])
+    config = ConfigParser()
+    config.read_dict(
+        {
+            "importlinter": {
+                "root_packages": "\n".join(core + plugins),
+                "include_external_packages": "True",
+            },
+            "importlinter:contract:plugins": forbid("Core imports no plugin", core, plugins),
+            "importlinter:contract:libraries": forbid(
+                "Core imports no file format or codec", core, FORMATS + CODECS
+            ),
+            "importlinter:contract:public": public_only
+            | {
+                "allow_indirect_imports": "True",
+                "allowed_imports": "\n".join(f"** -> {module}" for module in PUBLIC),
+            },
+        }
+    )
+    return config
+
+
+def require_packages(source: Path) -> None:
+    """import-linter passes over any module that a chain of __init__.py files does not reach."""
+    for file in source.rglob("*.py"):
+        folders = file.relative_to(source).parents[:-1]
+        if not folders or not all((source / name / "__init__.py").exists() for name in folders):
+            raise SystemExit(f"{file} would go unchecked: its folders each need an __init__.py.")
+
+
+def main() -> int:
+    # A packaged example stands for a stranger's plugin, and keeps the same rules.
+    plugins = distributions_in(ROOT / "plugins") + distributions_in(ROOT / "examples")
+    for distribution in [read_distribution(ROOT / "core"), *plugins]:
+        sys.path.insert(0, str(distribution.folder / "src"))
+        require_packages(distribution.folder / "src")
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".ini") as file:
+        contracts([package for plugin in plugins for package in plugin.packages]).write(file)
+        file.flush()
+        return lint_imports(file.name, no_cache=True)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
