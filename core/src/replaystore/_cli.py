@@ -1,9 +1,12 @@
 """The `replaystore` command. Nothing on its way imports torch."""
 
 import argparse
+import io
 import json
+import os
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from importlib import metadata
 from typing import Any
 
@@ -11,17 +14,34 @@ import replaystore
 from replaystore._errors import PluginError, ReplayStoreError
 from replaystore._plugins.registry import registry
 
+_BUILT_IN = ("plugins", "inspect", "verify")
+
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
-    as_json = "--json" in argv
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show every key.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        status = _run(sys.argv[1:] if argv is None else argv)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # The reader left, as `head` does. Python flushes again on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status
+
+
+def _run(argv: Sequence[str]) -> int:
+    try:
+        with redirect_stdout(sys.stderr):  # What a plugin prints on import would spoil --json.
+            registry()
         arguments = _parser(argv).parse_args(argv)
         return int(arguments.run(arguments) or 0)
     except ReplayStoreError as error:
-        if as_json:
+        if "--json" in argv:
             print(json.dumps({"error": type(error).__name__, "message": str(error)}))
-        print(f"replaystore: {error}", file=sys.stderr)
+        lines = map(_printable, str(error).split("\n"))
+        print("replaystore:", "\n".join(lines), file=sys.stderr)
         return 1
 
 
@@ -33,7 +53,8 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary)
+        listed = summary.replace("%", "%%")  # argparse takes help for a format string.
+        return commands.add_parser(name, help=listed, description=summary, allow_abbrev=False)
 
     plugins = command("plugins", "List the installed components")
     plugins.set_defaults(run=_plugins)
@@ -49,7 +70,7 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     for built_in in (plugins, inspect, verify):
         built_in.add_argument("--json", action="store_true", help="print JSON")
     for entry in {e.name: e for e, _ in registry().offers if e.kind == "command"}.values():
-        if entry.name not in commands.choices:
+        if entry.name not in _BUILT_IN:
             added = command(entry.name, entry.summary)
             if argv and argv[0] == entry.name:  # Import only the plugin that is about to run.
                 added.set_defaults(run=registry().resolve("command", entry.name)(added))
@@ -72,7 +93,11 @@ def _plugins(arguments: argparse.Namespace) -> None:
         {"kind": entry.kind, "name": entry.name, "distribution": owner, "summary": entry.summary}
         for entry, owner in sorted(found.offers)
     ]
-    problems = [f"{who} failed to load: {why}" for who, why in found.broken.items()]
+    problems = found.failures() + [
+        f"The command {entry.name!r} of {owner} is hidden by the built-in one."
+        for entry, owner in found.offers
+        if entry.kind == "command" and entry.name in _BUILT_IN
+    ]
     for kind, name in sorted({entry[:2] for entry, _ in found.offers}):
         try:
             found.only(kind, name)
@@ -81,7 +106,7 @@ def _plugins(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps({"components": rows, "problems": problems}, indent=2))
         return
-    _print_table([[key.upper() for key in rows[0]], *(list(row.values()) for row in rows)])
+    _print_table([["KIND", "NAME", "DISTRIBUTION", "SUMMARY"], *([*row.values()] for row in rows)])
     for problem in problems:
         print(f"problem: {problem}")
 
@@ -117,9 +142,13 @@ def _show(value: Any) -> str:
     return "none" if value is None else str(value)
 
 
+def _printable(text: str) -> str:
+    """A file chooses some of what is shown, and must not be able to drive the terminal."""
+    return text if text.isprintable() else ascii(text)
+
+
 def _print_table(rows: list[list[str]]) -> None:
-    # A file chooses these strings, and must not be able to drive the terminal.
-    rows = [[cell if cell.isprintable() else ascii(cell) for cell in row] for row in rows]
+    rows = [list(map(_printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())

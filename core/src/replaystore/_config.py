@@ -14,7 +14,7 @@ import yaml
 
 from replaystore._buffer.buffer import ReplayBuffer
 from replaystore._errors import ConfigError, suggest
-from replaystore._plugins.options import AMBIGUOUS_NUMBER, plain
+from replaystore._plugins.options import AMBIGUOUS_NUMBER, expand_home, plain
 
 
 def from_config(
@@ -30,25 +30,46 @@ def from_config(
     """
     if isinstance(config, Mapping):
         origin, settings = "The config", config
+    elif isinstance(config, str | os.PathLike):
+        origin, settings = os.fspath(config), _read(Path(config))
     else:
-        origin, settings = os.fspath(config), _read(Path(config).expanduser())
+        raise ConfigError(f"A config is a file's path or a mapping, not {config!r:.80}.")
     for part in section.split(".") if section else ():
         names = list(map(str, settings)) if isinstance(settings, Mapping) else []
         if part not in names:
             raise ConfigError(f"{origin} has no section {part!r}. {suggest(part, names)}")
         settings = settings[part]
     if not isinstance(settings, Mapping):
-        raise ConfigError(f"{origin} must map keys such as 'storage' to values.")
-    settings = plain(settings) | overrides
+        found = "it is empty" if settings is None else f"it holds {settings!r:.80}"
+        raise ConfigError(f"{origin} must map keys such as 'storage' to values, but {found}.")
+    # A replaced value is never read, so it may be one that Hydra marks as missing.
+    settings = {key: plain(settings[key]) for key in settings if key not in overrides} | overrides
     known = inspect.signature(ReplayBuffer).parameters
-    for key in settings:
-        if key not in known:
-            nested = isinstance(settings[key], Mapping) and "storage" in settings[key]
-            hint = f"To read that part, pass section={key!r}." if nested else suggest(key, known)
-            raise ConfigError(f"{origin} has the unknown key {key!r}. {hint}")
+    if unknown := [key for key in settings if key not in known]:
+        hint = _section_hint(settings, section) or _key_hint(unknown[0], known)
+        raise ConfigError(f"{origin} has the unknown key {unknown[0]!r}. {hint}")
+    settings = {key: value for key, value in settings.items() if value is not None}
     if "storage" not in settings:
         raise ConfigError(f"{origin} needs the key 'storage'.")
     return ReplayBuffer(**settings)
+
+
+def _section_hint(settings: Mapping[Any, Any], within: str | None) -> str | None:
+    """Point at the part of a larger config that describes a buffer."""
+    for key, value in () if "storage" in settings else settings.items():
+        if isinstance(value, Mapping):
+            section = f"{within}.{key}" if within else str(key)
+            if "storage" in value:
+                return f"To read only the buffer's part, pass section={section!r}."
+            if hint := _section_hint(value, section):
+                return hint
+    return None
+
+
+def _key_hint(key: Any, known: Iterable[str]) -> str:
+    if key in ("type", "capacity", "path", "schema"):
+        return "It belongs under 'storage'."
+    return suggest(key, known)
 
 
 def _read(path: Path) -> Any:
@@ -56,15 +77,28 @@ def _read(path: Path) -> Any:
     if parse is None:
         raise ConfigError(f"{path}: a config's name must end in one of {', '.join(_PARSERS)}.")
     try:
-        raw = path.read_bytes()
+        raw = expand_home(path).read_bytes()
         utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
-        return parse(re.sub(r"\r\n?", "\n", text))
+        text = re.sub(r"\r\n?", "\n", raw.decode("utf-16" if utf16 else "utf-8-sig"))
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise ConfigError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+    except (OSError, ValueError) as error:
         raise ConfigError(f"Cannot read {path}: {error}") from None
+    try:
+        return parse(text) if text.strip() else None
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        problem = str(error).replace('in "<unicode string>", ', "at ")
+        raise ConfigError(f"Cannot read {path}: {problem}{_likely_cause(path, text)}") from None
+
+
+def _likely_cause(path: Path, text: str) -> str:
+    """Parsers say where they gave up, which may be lines after something invisible."""
+    for suffixes, pattern, cause in _SLIPS:
+        if path.suffix.lower() in suffixes and (slip := re.search(pattern, text, re.MULTILINE)):
+            line = text.count("\n", 0, slip.start()) + 1
+            return f"\nLine {line} has {cause}."
+    return ""
 
 
 def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -84,17 +118,19 @@ def _float(text: str) -> float | str:
 class _Loader(yaml.SafeLoader):
     """Refuses repeated keys, and reads neither 010 as octal nor 1:30 as base 60."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        # Not when constructing: by then `<<` has merged in keys, which may rightly be repeated.
+        node = super().compose_mapping_node(anchor)
         _unique((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
-        return super().construct_mapping(node, deep)
+        return node
 
     def integer(self, node: yaml.ScalarNode) -> int | str:
-        if re.fullmatch(r"0\d+", node.value):
-            return int(node.value)
+        if re.fullmatch(r"[-+]?0[\d_]+", node.value):
+            return int(node.value.replace("_", ""))
         return str(node.value) if ":" in node.value else self.construct_yaml_int(node)
 
     def real(self, node: yaml.ScalarNode) -> float | str:
-        ambiguous = AMBIGUOUS_NUMBER.fullmatch(node.value)
+        ambiguous = ":" in node.value or AMBIGUOUS_NUMBER.fullmatch(node.value)
         return str(node.value) if ambiguous else self.construct_yaml_float(node)
 
 
@@ -107,3 +143,11 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     ".toml": lambda text: tomllib.loads(text, parse_float=_float),
     ".json": lambda text: json.loads(text, object_pairs_hook=_unique, parse_float=_float),
 }
+
+_SLIPS = [
+    (_PARSERS.keys(), r"^```", "a Markdown code fence; delete it"),
+    (_PARSERS.keys(), r"^[^#\n]*\xa0", "a no-break space; type a plain one"),
+    ({".yaml", ".yml"}, r"^ *\t", "a tab; YAML is indented with spaces"),
+    ({".json"}, r"^ *(//|/\*|#)", "a comment, which JSON does not allow"),
+    ({".json"}, r",\s*[]}]", "a comma after the last item, which JSON does not allow"),
+]

@@ -41,9 +41,15 @@ def build(kind: str, choice: Any, protocol: type, **options: Any) -> Any:
     if isinstance(choice, Mapping):
         options = {**choice, **options}
         choice = options.pop("type", None)
-        if not isinstance(choice, str) or not all(isinstance(key, str) for key in options):
+        if not isinstance(choice, str):
             names = ", ".join(registry().names(kind))
-            raise ConfigError(f"A {kind} mapping needs 'type' (one of: {names}) and named options.")
+            found = f"it has the keys {list(options)}" if choice is None else f"not {choice!r:.80}"
+            raise ConfigError(f"A {kind} mapping needs 'type' to be one of: {names}; {found}.")
+        if unnamed := [key for key in options if not isinstance(key, str)]:
+            raise ConfigError(
+                f"The {kind} has the key {unnamed[0]!r}, which is no option's name. Is there a "
+                "comma inside a number?"
+            )
     if isinstance(choice, str):
         choice = registry().resolve(kind, choice)(**options)
     elif options:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import typing
 from collections.abc import Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
@@ -39,7 +40,14 @@ def _local_path(value: Any) -> Any:
         return value
     if "://" in os.fspath(value) or not os.fspath(value):
         raise ValueError("expected a local path")
-    return Path(value).expanduser().absolute()
+    return expand_home(value).absolute()
+
+
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise ValueError("no such user's home folder; write ~/ for your own") from None
 
 
 Whole = Annotated[int, pydantic.Field(ge=0), pydantic.BeforeValidator(_whole_number)]
@@ -59,24 +67,53 @@ _Model = TypeVar("_Model", bound=pydantic.BaseModel)
 
 
 def validate(model: type[_Model], options: Mapping[str, Any], owner: str) -> _Model:
+    given = plain(options)
     try:
-        return model.model_validate(plain(options))
+        return model.model_validate(given)
     except pydantic.ValidationError as error:
-        known = [field.alias or name for name, field in model.model_fields.items()]
         # A misspelt option also leaves the real one missing, and explains more.
         errors = sorted(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
-        raise ConfigError(f"{owner}: {_explain(errors[0], known)}") from None
+        raise ConfigError(f"{owner}: {_explain(errors[0], model, given)}") from None
 
 
-def _explain(error: Any, known: list[str]) -> str:
-    name = ".".join(map(str, error["loc"]))
+def _explain(error: Any, model: type[pydantic.BaseModel], given: Any) -> str:
+    name = _as_written(error["loc"], given)
     if error["type"] == "missing":
         return f"the option {name!r} is required."
     if error["type"] == "extra_forbidden":
-        hint = suggest(name, known) if len(error["loc"]) == 1 else ""
-        return f"there is no option {name!r}. {hint}".strip()
+        first, *rest = error["loc"]
+        fields = _fields(model)
+        known = _nested_names(fields[first].annotation) if rest and first in fields else fields
+        return f"there is no option {name!r}. {suggest(error['loc'][-1], known)}"
     problem = error["msg"].removeprefix("Value error, ").rstrip(".")
     return f"{name}={error['input']!r:.80} is not valid: {problem}." if name else f"{problem}."
+
+
+def _as_written(location: Sequence[Any], given: Any) -> str:
+    """pydantic's path to an error also names the member of each union, which no user wrote."""
+    path = []
+    for depth, part in enumerate(location):
+        keys = range(len(given)) if isinstance(given, list | tuple) else given
+        if not isinstance(keys, dict | range):
+            break
+        if part in keys:
+            given = given[part]
+        elif isinstance(keys, range) or any(later in keys for later in location[depth + 1 :]):
+            continue
+        path.append(str(part))
+    return ".".join(path)
+
+
+def _fields(model: type[pydantic.BaseModel]) -> dict[str, Any]:
+    return {field.alias or name: field for name, field in model.model_fields.items()}
+
+
+def _nested_names(annotation: Any) -> set[str]:
+    """The options of the models that an annotation mentions."""
+    if arguments := typing.get_args(annotation):
+        return set().union(*map(_nested_names, arguments))
+    is_model = isinstance(annotation, type) and issubclass(annotation, pydantic.BaseModel)
+    return set(_fields(annotation)) if is_model else set()
 
 
 def plain(value: Any) -> Any:

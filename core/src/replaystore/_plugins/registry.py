@@ -1,6 +1,8 @@
 """The components that are installed, by kind and name."""
 
 import pkgutil
+import sys
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata
@@ -14,6 +16,9 @@ from replaystore._plugins.entries import PROJECT, Entry, Specification
 # The extra that provides each of this project's optional components.
 _EXTRAS = {("storage", "memmap"): "memmap"}
 _PROGRAM = "this program"
+_KINDS = ("storage", "sampler", "writer", "checkpointer", "hook", "dataset")
+# Some libraries call sys.exit when they cannot start.
+_IMPORT_FAILURES = (Exception, SystemExit)
 
 
 @dataclass
@@ -23,7 +28,7 @@ class Registry:
     classes: dict[tuple[str, str], Any] = field(default_factory=dict)
 
     def names(self, kind: str) -> list[str]:
-        return list(dict.fromkeys(entry.name for entry, _ in self.offers if entry.kind == kind))
+        return sorted({entry.name for entry, _ in self.offers if entry.kind == kind})
 
     def matches(self, kind: str, name: str) -> list[tuple[Entry, str]]:
         return [offer for offer in self.offers if offer[0][:2] == (kind, name)]
@@ -43,7 +48,7 @@ class Registry:
         if (kind, name) not in self.classes:
             try:
                 self.classes[kind, name] = pkgutil.resolve_name(entry.target)
-            except Exception as error:
+            except _IMPORT_FAILURES as error:
                 problem = f"The {kind} {name!r} of {owner} failed to import: {error!r}"
                 raise PluginError(problem) from error
         return self.classes[kind, name]
@@ -51,18 +56,28 @@ class Registry:
     def name_of(self, kind: str, cls: type) -> str | None:
         """The name that a class is registered under, if any."""
         for entry, _ in self.offers:
-            known = self.classes.get(entry[:2])
-            if entry.kind == kind and (known is cls if known else entry.target == target_of(cls)):
+            if entry.kind != kind:
+                continue
+            # A target may name a re-export, so compare classes; but import no other plugin.
+            if entry.target.partition(":")[0] in sys.modules:
+                with suppress(PluginError):
+                    self.resolve(kind, entry.name)
+            if self.classes.get(entry[:2]) is cls or (
+                entry[:2] not in self.classes and entry.target == target_of(cls)
+            ):
                 return entry.name
         return None
 
+    def failures(self) -> list[str]:
+        return [f"The plugin {who} failed to load: {why}" for who, why in self.broken.items()]
+
     def _unknown(self, kind: str, name: str) -> Exception:
-        broken = "".join(
-            f" Plugin {who} failed to load: {why}." for who, why in self.broken.items()
-        )
+        broken = "".join(f"\n{failure}" for failure in self.failures())
         if extra := _EXTRAS.get((kind, name)):
+            damaged = any(who.endswith(f"({PROJECT}-{extra})") for who in self.broken)
+            state = "is installed but broken" if damaged else "is not installed"
             return PluginError(
-                f"The {kind} {name!r} is not installed. In the replaystore checkout, run: "
+                f"The {kind} {name!r} {state}. In the replaystore checkout, run: "
                 f'pip install "./core[{extra}]"{broken}'
             )
         known = {*self.names(kind), *(n for k, n in _EXTRAS if k == kind)}
@@ -79,16 +94,29 @@ def registry() -> Registry:
     for point in metadata.entry_points(group=PROJECT):
         owner = point.dist.name if point.dist else point.module
         try:
-            # A manager each, because pluggy stops at the first plugin that raises.
-            manager = pluggy.PluginManager(PROJECT)
-            manager.add_hookspecs(Specification)
-            manager.register(point.load())
-            manager.check_pending()
-            lists = manager.hook.replaystore_entries()
-            found.offers += [(Entry(*entry), owner) for entries in lists for entry in entries]
-        except Exception as error:
-            found.broken[f"{point.name} ({owner})"] = repr(error)
+            found.offers += [(entry, owner) for entry in _load_entries(point)]
+        except _IMPORT_FAILURES as error:
+            found.broken[f"{point.name} ({owner})"] = f"{type(error).__name__}: {error}"
     return found
+
+
+def _load_entries(point: metadata.EntryPoint) -> list[Entry]:
+    # A manager each, because pluggy stops at the first plugin that raises.
+    manager = pluggy.PluginManager(PROJECT)
+    manager.add_hookspecs(Specification)
+    manager.register(point.load())
+    manager.check_pending()
+    results = manager.hook.replaystore_entries()
+    if not results:
+        raise TypeError(
+            f"{point.value} needs a function replaystore_entries, marked @replaystore.hookimpl, "
+            "that returns a list of replaystore.Entry"
+        )
+    entries = [entry for result in results for entry in result]
+    for entry in entries:
+        if not isinstance(entry, tuple) or not all(isinstance(part, str) for part in entry):
+            raise TypeError(f"expected a replaystore.Entry of strings, not {entry!r:.200}")
+    return [Entry(*entry) for entry in entries]
 
 
 def register(kind: str, name: str, cls: type) -> None:
@@ -97,6 +125,11 @@ def register(kind: str, name: str, cls: type) -> None:
     Registering a name again replaces the class, but no installed plugin's name can be taken.
     """
     found = registry()
+    kinds = {*_KINDS, *(entry.kind for entry, _ in found.offers)}
+    if kind not in kinds:
+        raise ConfigError(f"There is no kind of component named {kind!r}. {suggest(kind, kinds)}")
+    if not (isinstance(name, str) and name and isinstance(cls, type)):
+        raise ConfigError(f"register takes a name and a class, not {name!r:.80} and {cls!r:.80}.")
     for offer in found.matches(kind, name):
         if offer[1] != _PROGRAM:
             raise PluginError(f"The {kind} {name!r} is already registered by {offer[1]}.")
