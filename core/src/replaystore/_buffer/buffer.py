@@ -125,7 +125,7 @@ class ReplayBuffer(Saveable):
 
     def extend(self, steps: Any) -> torch.Tensor:
         """Add a batch or a list of rows, shaped [time] or [num_envs, time]. Return their slots."""
-        if isinstance(steps, list | range) and not steps:
+        if type(steps) in (list, range) and not steps:
             return torch.empty(0, dtype=torch.int64)
         stream = self._stream()
         slots = self.storage.put(steps, self._env_dims + 1, stream.append).placed

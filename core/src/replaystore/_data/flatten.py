@@ -1,20 +1,27 @@
 """Checks data against a schema and flattens it to columns, by a plan made once."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
+from numpy import ndarray
 from tensordict import TensorDict
 from torch import Tensor
 
 from replaystore._data import containers
-from replaystore._data.dtypes import Columns
+from replaystore._data.dtypes import Array, Columns
 from replaystore._data.leaves import Batch, LeafConverter, leading_shape
 from replaystore._data.names import BARE, Path, as_key, column_name
-from replaystore._data.schema import Branch, Leaf, Schema
+from replaystore._data.schema import Branch, Field, Leaf, Schema
 from replaystore._data.tensors import on_host
 from replaystore._errors import SchemaError
+
+_BOOL = torch.bool
+_CACHED_BATCH_SHAPES = 64
+# A leaf's key and column, the dtype and shape that pass as they are, a flag's two possible
+# columns, and the converter for anything else.
+_Step = tuple[str | int, str, Any, Batch, tuple[Array, ...] | None, LeafConverter]
 
 
 class Flattener:
@@ -80,39 +87,58 @@ class _BranchPlan:
         self._path = path
         self._keys = [child.key for child in branch.children]
         self._branches: dict[str | int, _BranchPlan] = {}
-        self._leaves = []
+        self._leaves: list[tuple[str | int, str, Field, LeafConverter]] = []
+        self._keep_device = keep_device
+        self._steps: dict[Batch, list[_Step]] = {}
         for child in branch.children:
             inner = (*path, child.key)
             if isinstance(child, Branch):
                 self._branches[child.key] = _BranchPlan(child, inner, schema, keep_device)
-                continue
-            name = column_name(inner)
-            field = schema.fields[name]
-            quick_dtype = field.column_dtype if field.kind == "tensor" and not keep_device else None
-            convert = LeafConverter(inner, field, keep_device)
-            self._leaves.append((child.key, name, quick_dtype, field.column_shape, convert))
+            else:
+                name = column_name(inner)
+                convert = LeafConverter(inner, schema.fields[name], keep_device)
+                self._leaves.append((child.key, name, schema.fields[name], convert))
+
+    def _plan_steps(self, batch: Batch) -> list[_Step]:
+        """What each leaf looks like when it needs no conversion, for one batch shape."""
+        if len(self._steps) >= _CACHED_BATCH_SHAPES:
+            self._steps.clear()
+        steps = self._steps[batch] = []
+        for key, name, field, convert in self._leaves:
+            quick = field.kind == "tensor" and len(batch) < 3 and not self._keep_device
+            flags = None
+            if quick and not batch and field.dtype == "bool" and field.row_bytes == 1:
+                flags = tuple(np.full((1, *field.column_shape), value) for value in (False, True))
+            dtype = field.column_dtype if quick else None
+            steps.append((key, name, dtype, batch + field.column_shape, flags, convert))
+        return steps
 
     def collect(self, data: Any, batch: Batch, columns: Columns) -> None:
         items = data._tensordict if type(data) is TensorDict else self._children(data)
         if len(items) != len(self._keys):
             raise self._mismatch(items)
-        dims = len(batch)
+        flat = len(batch) == 1
+        steps = self._steps.get(batch) or self._plan_steps(batch)
         try:
-            for key, name, dtype, shape, convert in self._leaves:
+            for key, name, dtype, shape, flags, convert in steps:
                 array = value = items[key]
                 if type(value) is Tensor:
                     try:
+                        # Most of a step is flags, and item() is five times faster than numpy().
+                        if flags and value.dtype is _BOOL and value.shape == shape:
+                            columns[name] = flags[value.item()]  # type: ignore[index]
+                            continue
                         array = value.numpy()
                     except (RuntimeError, TypeError):
-                        array = None  # It needs grad, or a device or dtype that NumPy lacks.
-                if type(array) is not np.ndarray or array.dtype is not dtype:
+                        pass  # It needs grad, or has a device, dtype or layout that NumPy lacks.
+                if type(array) is not ndarray or array.dtype is not dtype or array.shape != shape:
                     columns[name] = convert(value, batch)
-                elif not dims and array.shape == shape:
-                    columns[name] = array[None]
-                elif array.shape == batch + shape:
-                    columns[name] = array if dims == 1 else array.reshape(math.prod(batch), *shape)
+                elif flat:
+                    columns[name] = array
+                elif batch:
+                    columns[name] = array.reshape(batch[0] * batch[1], *shape[2:])
                 else:
-                    columns[name] = convert(value, batch)
+                    columns[name] = array[None]
             for key, branch in self._branches.items():
                 branch.collect(items[key], batch, columns)
         except KeyError:

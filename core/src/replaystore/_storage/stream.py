@@ -36,6 +36,7 @@ class Stream:
         self._planned = self.tails
         self.generation = -1
         self._done_name: str | None = None
+        self._flag: str | None = None  # The same name, if the column is one bool a row on the host.
 
     def advance(self) -> None:
         """Accept the latest plan, once it is written."""
@@ -46,7 +47,10 @@ class Stream:
         self.generation = storage.ledger.generation
         self.tails = [(0, 0)] * len(self.tails)
         name = schema.find(self._done_key) if schema else None
-        self._done_name = name if schema and name and schema.fields[name].kind == "tensor" else None
+        field = schema.fields[name] if schema and name else None
+        self._done_name = name if field and field.kind == "tensor" else None
+        plain = field and field.dtype == "bool" and field.row_bytes == 1
+        self._flag = name if plain and getattr(storage, "device", None) is None else None
 
     def append(
         self,
@@ -89,7 +93,7 @@ class Stream:
                 counters[SCATTERED],
             )
             where = cursor if count == 1 and self._num_envs is None else slice(cursor, stop)
-            return Write(slots, columns, where, marks, totals, slots)
+            return tuple.__new__(Write, (slots, columns, where, marks, totals, slots))  # Quicker.
         return self._scatter(storage, np.asarray(places, np.int64), columns, marks, count)
 
     def _scatter(
@@ -140,17 +144,25 @@ class Stream:
         return np.asarray(numbers.reshape(count, flags.size // count).any(axis=1))
 
     def _follow_one(self, first: int, count: int, columns: Columns) -> tuple[Any, Any, Any, Any]:
-        """`_follow` for one environment, without array work when no episode ends inside."""
-        ends = self._ends(columns, count)
-        flags = ends.tobytes()
-        if not count or flags.count(0, 0, -1) != count - 1:
-            return self._follow(first, ends, [0])
+        """`_follow` for one environment, with less array work for up to one episode end."""
+        flags = (columns[self._flag] if self._flag else self._ends(columns, count)).tobytes()
         episode, step = self.tails[0]
         episode = episode or first
-        self._planned = [(0, 0) if flags[-1] else (episode, step + count)]
         if count == 1:
+            self._planned = [(0, 0) if flags[0] else (episode, step + 1)]
             return first, episode, step, flags[0]
-        return np.arange(first, first + count), episode, np.arange(step, step + count), ends
+        ended = count - flags.count(0)
+        if not count or ended > 1 or (ended and 1 not in flags):
+            return self._follow(first, self._ends(columns, count), [0])
+        ids, steps = np.arange(first, first + count), np.arange(step, step + count)
+        if not ended:
+            self._planned = [(episode, step + count)]
+            return ids, episode, steps, False
+        split = flags.index(1) + 1
+        episodes = np.full(count, episode)
+        episodes[split:], steps[split:] = first + split, np.arange(count - split)
+        self._planned = [(first + split, count - split) if split < count else (0, 0)]
+        return ids, episodes, steps, np.frombuffer(flags, bool)
 
     def _follow(self, first: int, ends: Array, envs: list[int]) -> tuple[Any, Any, Any, Any]:
         """Marks for rows that come one step of each of `envs` after another."""

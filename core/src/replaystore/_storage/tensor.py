@@ -1,6 +1,7 @@
 """Rows in memory that is allocated at the first write, on the host or on a device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Annotated, Any
 
 import numpy as np
@@ -39,6 +40,8 @@ class TensorStorage(BaseStorage):
     _on_device: "dict[str, _DeviceColumn]"
     _packed: dict[str, str]
     _rows: Array
+    _bytes: memoryview
+    _whole_rows: Callable[[Columns], Any] | None
 
     def open(self) -> None:
         device = torch.device(self.options.device)
@@ -54,6 +57,8 @@ class TensorStorage(BaseStorage):
         small = {name: f for name, f in fixed.items() if f.row_bytes <= _PACKED_FIELD_BYTES}
         if len(small) > 1:
             self._pack(small, capacity)
+            if len(small) == len(schema.fields):
+                self._whole_rows = itemgetter(*self._packed)
         for name, field in schema.fields.items():
             if name not in self._columns and name not in self._on_device:
                 self._columns[name] = field.empty(capacity)
@@ -65,6 +70,7 @@ class TensorStorage(BaseStorage):
         parts = [(self._packed[n], fields[n].column_dtype, fields[n].shape) for n in widest_first]
         self._record = np.dtype(parts, align=True)
         self._rows = np.zeros(capacity, f"V{self._record.itemsize}")
+        self._bytes = self._rows.view(np.uint8).data
         records = self._rows.view(self._record)
         self._columns = {name: records[part] for name, part in self._packed.items()}
 
@@ -90,6 +96,15 @@ class TensorStorage(BaseStorage):
     def write(self, slots: Array, columns: Columns) -> None:
         start, count, stored = slots.item(0), len(slots), self._columns
         where = slice(start, start + count) if slots.item(-1) - start == count - 1 else slots
+        if count == 1 and self._whole_rows is not None:
+            try:  # One copy of the joined fields costs less than an assignment for each.
+                row = b"".join(self._whole_rows(columns))
+            except TypeError:
+                pass  # A column is not contiguous.
+            else:
+                offset = start * self._record.itemsize
+                self._bytes[offset : offset + len(row)] = row
+                return
         if not self._on_device:
             for name, column in columns.items():
                 stored[name][where] = column
@@ -107,6 +122,7 @@ class TensorStorage(BaseStorage):
 
     def _free(self) -> None:
         self._columns, self._on_device, self._packed, self._rows = {}, {}, {}, np.empty(0)
+        self._bytes, self._whole_rows = self._rows.data, None
 
 
 class _DeviceColumn:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 import replaystore as rs
 from replaystore_memmap._files import write_at
 
-_SMALL_BYTES = 1 << 16
+SMALL_BYTES = 1 << 16
 _KEPT_BYTES = 16 << 20
 
 
@@ -21,14 +21,17 @@ class UndoJournal:
     """Keeps the counters, and the rows about to be overwritten, until a write is complete.
 
     `state[0]` is zero between writes, and during one it is 1 more than the number of saved rows.
-    The rest of `state` holds the counters. The file holds the slots, then each array's old rows.
+    The rest of `state` holds the counters. The log holds the slots, then each array's old rows.
+    It is in the mapped array `small` if it fits, which saves a system call, and else in the file.
     """
 
-    def __init__(self, path: Path, state: memoryview, counters: memoryview) -> None:
+    def __init__(
+        self, path: Path, state: memoryview, counters: memoryview, small: memoryview
+    ) -> None:
         self._file = FileIO(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+")
         self._path, self._descriptor = path, self._file.fileno()
         self._state, self._saved_counters, self._counters = state, state[1:], counters
-        self._oversized = False
+        self._small, self._oversized = small, False
         self.cover([])
 
     def cover(self, arrays: Sequence[NDArray[Any]]) -> None:
@@ -52,10 +55,11 @@ class UndoJournal:
                 parts = [flat[start * size : stop * size] for flat, size in self._flat]
             else:
                 parts = (rows.take(slots, 0).reshape(-1).data for rows in self._rows)
-            if count * self._row_bytes <= _SMALL_BYTES:
-                write_at(self._descriptor, slots.tobytes() + b"".join(parts), 0)
+            size = count * self._row_bytes
+            if size <= SMALL_BYTES:
+                self._small[:size] = b"".join([slots.tobytes(), *parts])
             else:
-                self._oversized = count * self._row_bytes > _KEPT_BYTES
+                self._oversized = size > _KEPT_BYTES
                 offset = write_at(self._descriptor, slots.tobytes(), 0)
                 for part in parts:
                     offset = write_at(self._descriptor, part, offset)
@@ -72,9 +76,7 @@ class UndoJournal:
         """Undo the write in progress, if any. A kill in here leaves it to the next caller."""
         count = self._state[0] - 1
         if count > 0:
-            if os.fstat(self._descriptor).st_size < count * self._row_bytes:
-                raise rs.CorruptionError(f"{self._path} is too short to undo an unfinished write.")
-            log = np.memmap(self._path, np.uint8, "r")
+            log = self._log(count * self._row_bytes)
             slots, offset = log[: 8 * count].view(np.int64), 8 * count
             for rows in self._rows:
                 size = count * rows.shape[1]
@@ -83,6 +85,13 @@ class UndoJournal:
         if count >= 0:
             self._counters[:] = self._saved_counters
         self.commit()
+
+    def _log(self, size: int) -> NDArray[Any]:
+        if size <= SMALL_BYTES:
+            return np.frombuffer(self._small, np.uint8)
+        if os.fstat(self._descriptor).st_size < size:
+            raise rs.CorruptionError(f"{self._path} is too short to undo an unfinished write.")
+        return np.memmap(self._path, np.uint8, "r")
 
     def close(self) -> None:
         self._file.close()

@@ -61,6 +61,7 @@ class SaveGate:
     """Closed for as long as one process saves or replaces the rows."""
 
     def __init__(self, path: Path) -> None:
+        FileIO(path, "a+").close()
         self._path = path
         self._held: FileIO | None = None
 

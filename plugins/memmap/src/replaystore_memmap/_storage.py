@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 import replaystore as rs
 from replaystore_memmap._folder import Folder
 from replaystore_memmap._heap import Heap
-from replaystore_memmap._journal import UndoJournal
+from replaystore_memmap._journal import SMALL_BYTES, UndoJournal
 from replaystore_memmap._locks import FolderLock, SaveGate
 
 # Words of the shared control array. FILES changes whenever the mapped files are replaced.
@@ -45,8 +45,9 @@ class MemmapStorage(rs.BaseStorage):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         control = self.side_array("control", _CONTROL_WORDS, np.int64).data.cast("B").cast("q")
+        small = self.side_array("undo", SMALL_BYTES, np.uint8).data
         self.journal = UndoJournal(
-            self._private / "journal", control[_JOURNAL:], self.ledger.counters
+            self._private / "journal", control[_JOURNAL:], self.ledger.counters, small
         )
         self._control = control
         with self.lock:  # Which maps the rows, and undoes a write that a kill cut short.
