@@ -1,0 +1,1 @@
+"""Speed and memory beside TorchRL and cpprb. Run `python -m benchmarks`."""

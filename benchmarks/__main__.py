@@ -1,0 +1,22 @@
+import argparse
+import importlib
+import logging
+
+import torch
+
+from benchmarks.harness import describe_machine, print_table
+
+SUITES = ["basics"]
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks")
+parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
+chosen = parser.parse_args().suites or SUITES
+if unknown := set(chosen) - set(SUITES):
+    parser.error(f"no such suite: {', '.join(sorted(unknown))}")
+
+torch.set_num_threads(1)
+logging.disable(logging.INFO)
+print(describe_machine())
+for suite in chosen:
+    print(f"\n## {suite}\n")
+    print_table(importlib.import_module(f"benchmarks.{suite}").run())

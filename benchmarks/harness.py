@@ -1,0 +1,66 @@
+"""Times contenders in turns, and prints the results as a Markdown table."""
+
+import os
+import platform
+import time
+from collections.abc import Callable, Iterable, Mapping
+from importlib import metadata
+from typing import NamedTuple
+
+
+class Row(NamedTuple):
+    work: str
+    ours: str
+    peer: str = ""
+    ratio: str = ""
+    target: str = ""
+
+
+def best_times(
+    contenders: Mapping[str, Callable[[], object]],
+    calls: int = 1,
+    repeats: int = 15,
+    between: Callable[[], object] = lambda: None,
+) -> dict[str, float]:
+    """Seconds a call, at best. Taking turns spreads any disturbance over all contenders."""
+    best = dict.fromkeys(contenders, float("inf"))
+    for _ in range(repeats):
+        for name, call in contenders.items():
+            between()
+            start = time.perf_counter()
+            for _ in range(calls):
+                call()
+            best[name] = min(best[name], (time.perf_counter() - start) / calls)
+    return best
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:,.1f} µs" if seconds < 5e-3 else f"{seconds * 1e3:,.0f} ms"
+
+
+def verdict(target: str, met: bool) -> str:
+    return f"{target}: {'met' if met else 'MISSED'}"
+
+
+def speedup(work: str, ours: float, peer: str, theirs: float, target: float | None = None) -> Row:
+    goal = verdict(f"at least {target:g}x", theirs / ours >= target) if target else ""
+    return Row(work, duration(ours), f"{peer} {duration(theirs)}", f"{theirs / ours:.1f}x", goal)
+
+
+def cost(work: str, ours: float, base: str, theirs: float, limit: float) -> Row:
+    goal = verdict(f"at most {limit:g}", ours / theirs <= limit)
+    return Row(
+        work, duration(ours), f"{base} {duration(theirs)}", f"{ours / theirs:.2f} of it", goal
+    )
+
+
+def print_table(rows: Iterable[Row]) -> None:
+    print("| Work | replaystore | Against | Ratio | Target |\n|---|---|---|---|---|")
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def describe_machine() -> str:
+    versions = [f"{n} {metadata.version(n)}" for n in ("torch", "numpy", "torchrl", "cpprb")]
+    system = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores"
+    return ", ".join([system, f"Python {platform.python_version()}", *versions])
