@@ -196,6 +196,8 @@ def test_a_relative_path_starts_at_the_working_folder(read, tmp_path, monkeypatc
         ("storage: [list]", "storage= takes a name, a mapping with 'type', or an instance"),
         ("storage: {type: memmap, capacity: 1, path: ~no-such-user/a}", "write ~/ for your own"),
         ("storage: {type: memmap, capacity: 1, path: 'memory://a'}", "expected a local path"),
+        ('storage: {type: memmap, capacity: 1, path: "a\\0"}', "expected a local path"),
+        ('storage: {type: memmap, capacity: 1, path: "a\\ud800"}', "cannot spell that file name"),
         ("storage: list\ntransform: os.getcwd", "transform"),
         ("batch_size: 1", "needs the key 'storage'"),
         ("lr: 0.1\nagent: {replay: {storage: list}}", "pass section='agent.replay'"),

@@ -38,8 +38,13 @@ def _whole_number(value: Any) -> Any:
 def _local_path(value: Any) -> Any:
     if not isinstance(value, str | os.PathLike):
         return value
-    if "://" in os.fspath(value) or not os.fspath(value):
+    text = os.fspath(value)
+    if not text or "://" in text or "\0" in text:
         raise ValueError("expected a local path")
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        raise ValueError("this locale cannot spell that file name; use a UTF-8 locale") from None
     return expand_home(value).absolute()
 
 
