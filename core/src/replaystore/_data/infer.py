@@ -11,7 +11,16 @@ from replaystore._data import containers, leaves
 from replaystore._data.containers import TENSORDICTS, container_type, holds_arrays, is_array
 from replaystore._data.dtypes import DTYPES, dtype_name
 from replaystore._data.names import BARE, Path, as_key, column_name, spellings
-from replaystore._data.schema import Branch, BranchType, Field, Leaf, LeafType, Override, Schema
+from replaystore._data.schema import (
+    Branch,
+    BranchType,
+    Field,
+    Leaf,
+    LeafType,
+    Override,
+    Schema,
+    walk_leaves,
+)
 from replaystore._data.tensors import tensor_dtype_name
 from replaystore._data.values import MAX_DEPTH, is_json
 from replaystore._errors import SchemaError, suggest
@@ -81,9 +90,18 @@ class _Inference:
             type=kind,
             key=path[-1] if path else "",
             children=tuple(nodes),
-            batch_shape=tuple(first.batch_size[self._dims :]) if kind in TENSORDICTS else (),
+            batch_shape=self._batch_shape(first, nodes, path) if kind in TENSORDICTS else (),
             class_name=containers.remember_class(type(first)) if named else "",
         )
+
+    def _batch_shape(self, value: Any, nodes: list[Branch | Leaf], path: Path) -> tuple[int, ...]:
+        """The part of a TensorDict's own batch size that no ragged field makes vary."""
+        shape = tuple(value.batch_size[self._dims :])
+        for node in nodes:
+            for inner, _ in walk_leaves(node, (*path, node.key)):
+                if None in (sizes := self.fields[column_name(inner)].shape):
+                    shape = shape[: sizes.index(None)]
+        return shape
 
     def _take_override(self, path: Path) -> Override | None:
         name = column_name(path)
@@ -117,6 +135,8 @@ class _Inference:
         batch = leaves.leading_shape(value, self._dims, path)
         if not is_array(value) or leaves.is_nested(value) or not batch:
             return leaves.split(value, batch, path) or [""]
+        if 0 not in batch and (isinstance(value, np.ndarray) or value.layout == torch.strided):
+            return [value[(0,) * self._dims]]
         shape = value.shape[self._dims :]
         if isinstance(value, torch.Tensor):
             return [torch.empty(shape, dtype=value.dtype, device="meta")]
@@ -124,14 +144,17 @@ class _Inference:
 
     def _field(self, rows: list[Any], path: Path, override: Override) -> tuple[LeafType, Field]:
         first = rows[0]
-        numeric = is_array(first) or type(first) in (bool, int, float, complex, bytes)
+        is_bytes = isinstance(first, bytes)
+        numeric = is_bytes or is_array(first) or type(first) in (bool, int, float, complex)
         if override.dtype is None and override.shape is None and not numeric:
             plain = all(is_json(x.tolist() if isinstance(x, np.ndarray) else x) for x in rows)
             return "value", Field(dtype="json" if plain else "object")
         if override.dtype is not None and override.dtype not in DTYPES:
             return "value", Field(dtype=override.dtype)
-        if isinstance(first, bytes):
+        if is_bytes and override.dtype in (None, "uint8") and override.shape in (None, (None,)):
             return "bytes", Field(dtype="uint8", shape=(None,))
+        if any(map(leaves.is_nested, rows)):
+            raise leaves.not_dense(path)
         arrays = [x if isinstance(x, torch.Tensor) else leaves.as_array(x, path) for x in rows]
         shapes = {tuple(array.shape) for array in arrays if array.ndim == arrays[0].ndim}
         sizes = [set(column) for column in zip(*shapes, strict=True)]

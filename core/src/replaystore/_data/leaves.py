@@ -12,7 +12,7 @@ from replaystore._data.dtypes import DTYPES, Array, dtype_name, object_column
 from replaystore._data.names import Path, as_key
 from replaystore._data.schema import Field
 from replaystore._data.tensors import cast_exactly, tensor_dtype_name, to_array
-from replaystore._data.values import copy_json
+from replaystore._data.values import copy_json, is_json
 from replaystore._errors import SchemaError
 
 Batch = tuple[int, ...]
@@ -23,6 +23,10 @@ def refusal(path: Path, problem: str, *overrides: dict[str, Any]) -> SchemaError
     fixes = " or ".join(f"schema={ {key: override} }" for override in overrides)
     advice = f" To admit it, create the storage with {fixes}." if fixes else ""
     return SchemaError(f"Key {key!r}: {problem}.{advice}")
+
+
+def not_dense(path: Path) -> SchemaError:
+    return refusal(path, "a row's tensor must be dense, not quantized, sparse, nested or meta")
 
 
 def unwrap(value: Any) -> Any:
@@ -67,8 +71,7 @@ def as_array(value: Any, path: Path) -> Array:
     """A numeric value as an array of its own dtype."""
     if isinstance(value, torch.Tensor):
         if value.is_quantized or value.is_meta or value.is_nested or value.layout != torch.strided:
-            problem = "quantized, sparse and meta tensors are not stored; pass a dense tensor"
-            raise refusal(path, problem)
+            raise not_dense(path)
         return to_array(value)
     if isinstance(value, bytes):
         return np.frombuffer(value, np.uint8)
@@ -78,8 +81,22 @@ def as_array(value: Any, path: Path) -> Array:
         array = np.empty((), object)
     if isinstance(value, np.ma.MaskedArray) or dtype_name(array.dtype) is None:
         found = f"{type(value).__name__} {value!r:.60}"
-        raise refusal(path, f"expected numbers, got {found}", {"dtype": "json"})
+        fixes = [{"dtype": "json"}] if is_json(value) or _is_text_array(value) else []
+        raise refusal(path, f"expected numbers, got {found}", *fixes)
+    if isinstance(value, list | tuple) and _rounds_integers(value, array):
+        raise refusal(path, f"no one dtype holds all of {value!r:.60} exactly; pass an array")
     return array
+
+
+def _rounds_integers(value: Any, array: Array) -> bool:
+    """NumPy makes floats of a list that mixes integers with floats, or int64 with uint64."""
+    if array.dtype.kind not in "fc":
+        return False
+    large = np.abs(array.real) >= np.float64(2**53)
+    if not large.any():
+        return False
+    given = (x.item() if hasattr(x, "item") else x for x in np.asarray(value, object)[large])
+    return any(type(x) is int and x != y for x, y in zip(given, array[large].tolist(), strict=True))
 
 
 class LeafConverter:
@@ -131,6 +148,8 @@ class LeafConverter:
 
     def _array(self, value: Any, batch: Batch) -> Array:
         field, array = self._field, as_array(value, self._path)
+        if isinstance(value, bytes) and field.dtype != "uint8":
+            raise refusal(self._path, f"expected {field.dtype} numbers, got bytes")
         if array.shape[: len(batch)] != batch:
             raise refusal(self._path, f"shape {array.shape} does not start with the batch {batch}")
         shape = array.shape[len(batch) :]

@@ -143,13 +143,16 @@ def _leaf_builder(name: str, leaf: Leaf, field: Field, parent: Branch | None) ->
     return lambda columns, batch: _non_tensor(build_lists(columns, batch), batch + inner)
 
 
-def _nested(rows: Array, field: Field) -> torch.Tensor:
+def _nested(rows: Array, field: Field) -> Any:
     if None in field.shape[1:] and len(rows):
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The PyTorch API of nested tensors")
-            return torch.nested.nested_tensor([to_tensor(row.copy()) for row in rows])
+        tensors = [to_tensor(row.copy()) for row in rows]
+        try:
+            with warnings.catch_warnings(action="ignore"):  # torch calls this layout a prototype.
+                return torch.nested.nested_tensor(tensors)
+        except NotImplementedError:  # It lacks uint16, the 8-bit floats and others.
+            return _non_tensor(tensors, (len(rows),))
     lengths = [len(row) for row in rows]
-    nothing = np.empty([size or 0 for size in field.shape], DTYPES[field.dtype])
+    nothing = np.empty([0, *(size or 0 for size in field.shape[1:])], DTYPES[field.dtype])
     return torch.nested.nested_tensor_from_jagged(
         to_tensor(np.concatenate(list(rows)) if lengths else nothing),
         torch.from_numpy(np.cumsum([0, *lengths])),
@@ -159,6 +162,9 @@ def _nested(rows: Array, field: Field) -> torch.Tensor:
 
 
 def _non_tensor(value: Any, batch: Batch) -> Any:
-    if not batch or 0 in batch:
-        return NonTensorData(data=None if batch else value, batch_size=batch)
+    if 0 in batch:
+        return NonTensorData(data=None, batch_size=batch)
+    # A value that was written without the TensorDict's inner batch size applies to all of it.
+    if not batch or type(value) is not list or len(value) != batch[0]:
+        return NonTensorData(data=value, batch_size=batch)
     return NonTensorStack(*(_non_tensor(item, batch[1:]) for item in value))

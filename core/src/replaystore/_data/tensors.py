@@ -84,7 +84,7 @@ def _to_floats(source: Array, target: np.dtype[Any], rounding: bool) -> Array | 
         result = to_array(torch.from_numpy(wide).to(dtype))
     stored = _as_native(result)
     if rounding:
-        kept = bool((np.isfinite(stored) == np.isfinite(source)).all())
+        kept = all((test(stored) == test(source)).all() for test in (np.isinf, np.isnan))
     elif source.dtype.kind in "biu":
         # Comparing as floats would round the integers too.
         back = _to_integers(stored.real, source.dtype, rounding=False)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,17 @@ import numpy as np
 from replaystore._data.dtypes import Array, Columns, raw_bytes
 
 MAX_DEPTH = 32
+_MAX_INTEGER_BITS = 14_000  # Python refuses to print an integer of over 4,300 digits.
 
 
 def copy_json(value: Any, depth: int = 0) -> Any:
     """Copy a JSON value. Raises TypeError for anything that JSON would not give back as it is."""
     kind = type(value)
+    if kind is int and value.bit_length() > _MAX_INTEGER_BITS:
+        raise TypeError(f"an integer has more than {_MAX_INTEGER_BITS} bits")
     if value is None or kind in (str, bool, int, float):
         return value
-    if isinstance(value, np.str_ | np.bool_ | np.integer | np.floating):
+    if isinstance(value, np.str_ | np.bool_ | np.integer | np.float16 | np.float32 | np.float64):
         return value.item()
     if depth >= MAX_DEPTH:
         raise TypeError(f"it nests deeper than {MAX_DEPTH} levels")
@@ -38,10 +42,13 @@ def is_json(value: Any) -> bool:
 
 
 def encode_json(value: Any) -> bytes:
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     try:
-        return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
-    except UnicodeEncodeError:  # A lone surrogate has no UTF-8 form, but it has an escape.
-        return json.dumps(value, separators=(",", ":")).encode()
+        return text.encode()
+    except UnicodeEncodeError:
+        # A surrogate has no UTF-8 form. It has an escape, but readers join an escaped pair.
+        paired = re.search("[\ud800-\udbff][\udc00-\udfff]", text)
+        return text.encode(errors="surrogatepass" if paired else "backslashreplace")
 
 
 def encode_ragged(value: Array) -> bytes:
