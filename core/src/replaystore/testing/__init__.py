@@ -1,0 +1,24 @@
+"""Conformance suites for plugins. Subclass one as `Test...` and give it the fixture it names."""
+
+from importlib.util import find_spec
+
+from replaystore._errors import PluginError
+
+if _missing := [name for name in ("pytest", "hypothesis") if find_spec(name) is None]:
+    raise PluginError(
+        f"replaystore.testing needs {' and '.join(_missing)}. Install the 'testing' extra: in the "
+        'replaystore checkout, run: pip install "./core[testing]"'
+    )
+
+import pytest
+
+# pytest explains a failed assert only in modules that it is told of before they are imported.
+_ASSERTING = ("_checkpointer", "_compare", "_dataset", "_hook", "_storage")
+pytest.register_assert_rewrite(*(f"{__name__}.{module}" for module in _ASSERTING))
+
+from replaystore.testing._checkpointer import CheckpointerSuite  # noqa: E402
+from replaystore.testing._dataset import DatasetSuite  # noqa: E402
+from replaystore.testing._hook import HookSuite  # noqa: E402
+from replaystore.testing._storage import StorageSuite  # noqa: E402
+
+__all__ = ["CheckpointerSuite", "DatasetSuite", "HookSuite", "StorageSuite"]
