@@ -1,0 +1,17 @@
+import pytest
+
+import replaystore as rs
+from replaystore._plugins.registry import registry
+
+
+@pytest.fixture
+def register(monkeypatch):
+    """`rs.register` for the length of one test. It returns the name."""
+    monkeypatch.setattr(registry(), "offers", registry().offers.copy())
+    monkeypatch.setattr(registry(), "classes", registry().classes.copy())
+
+    def register(kind, cls):
+        rs.register(kind, cls.__name__, cls)
+        return cls.__name__
+
+    return register
