@@ -22,5 +22,6 @@ def small_disk(tmp_path):
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Make a few hundred rows span many chunks, as millions do in use."""
-    monkeypatch.setattr("replaystore._storage.frozen.CHUNK_BYTES", 2048)
+    monkeypatch.setattr("replaystore._checkpoint.chunking.CHUNK_BYTES", 2048)
+    monkeypatch.setattr("replaystore._checkpoint.chunking._WINDOW", 200)
     monkeypatch.setattr("replaystore._storage.frozen._BLOCK_BYTES", 256)

@@ -48,8 +48,9 @@ def outcomes_of_kills(tmp_path, prepare, act, arm):
         shutil.rmtree(folder)
         shutil.rmtree(tmp_path / "copy")
         if not killed:
-            assert point > 10
-            return [outcome for outcome, _ in itertools.groupby(seen)]
+            break
+    assert point > 10
+    return [outcome for outcome, _ in itertools.groupby(seen)]
 
 
 @pytest.mark.parametrize("log", ["mapped", "file"])

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from replaystore._buffer.buffer import ReplayBuffer
+    from replaystore._checkpoint.convert import convert
     from replaystore._checkpoint.opening import Summary, inspect, verify
+    from replaystore._checkpoint.saved_episodes import load_episodes
     from replaystore._config import from_config
     from replaystore._data.dtypes import Columns
     from replaystore._data.schema import Field, Schema
@@ -77,10 +79,12 @@ __all__ = [
     "Summary",
     "SupportsState",
     "Writer",
+    "convert",
     "from_config",
     "hookimpl",
     "inspect",
     "load",
+    "load_episodes",
     "make_storage",
     "register",
     "verify",
@@ -88,6 +92,8 @@ __all__ = [
 
 _HOMES = {
     "_buffer.buffer": ["ReplayBuffer"],
+    "_checkpoint.convert": ["convert"],
+    "_checkpoint.saved_episodes": ["load_episodes"],
     "_checkpoint.opening": ["Summary", "inspect", "verify"],
     "_config": ["from_config"],
     "_data.dtypes": ["Columns"],

@@ -1,4 +1,4 @@
-"""The `replaystore` command. Nothing on its way imports torch."""
+"""The `replaystore` command. Only `convert` imports torch."""
 
 import argparse
 import io
@@ -14,7 +14,7 @@ import replaystore
 from replaystore._errors import PluginError, ReplayStoreError
 from replaystore._plugins.registry import registry
 
-_BUILT_IN = ("plugins", "inspect", "verify")
+_BUILT_IN = ("plugins", "inspect", "verify", "convert")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -47,7 +47,7 @@ def _run(argv: Sequence[str]) -> int:
 
 def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="replaystore", description="List plugins, and look into checkpoints."
+        prog="replaystore", description="List plugins, and look into or convert checkpoints."
     )
     parser.add_argument("--version", action="version", version=metadata.version("replaystore-core"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -67,7 +67,20 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
         reader.add_argument(
             "--storage-options", type=_json_object, metavar="JSON", help="options for fsspec"
         )
-    for built_in in (plugins, inspect, verify):
+    convert = command("convert", "Copy a checkpoint to another format or place")
+    convert.set_defaults(run=_convert)
+    convert.add_argument("source", help="a path or an fsspec URL")
+    convert.add_argument("target", help="a path or an fsspec URL")
+    convert.add_argument("--checkpointer", metavar="NAME", help="default: h5 for *.h5, else native")
+    convert.add_argument("--version", type=int, metavar="N", help="one of the retained saves")
+    convert.add_argument("--allow-pickle", action="store_true", help="unpickle a list's objects")
+    for flag, about in (
+        ("--options", "options for the checkpointer"),
+        ("--source-options", "fsspec options for the source"),
+        ("--target-options", "fsspec options for the target"),
+    ):
+        convert.add_argument(flag, type=_json_object, metavar="JSON", help=about)
+    for built_in in (plugins, inspect, verify, convert):
         built_in.add_argument("--json", action="store_true", help="print JSON")
     for entry in {e.name: e for e, _ in registry().offers if e.kind == "command"}.values():
         if entry.name not in _BUILT_IN:
@@ -130,6 +143,24 @@ def _verify(arguments: argparse.Namespace) -> None:
         print(json.dumps(summary.model_dump(), indent=2))
     else:
         print(f"{summary.url} is intact: {summary.length:,} rows in version {summary.version}.")
+
+
+def _convert(arguments: argparse.Namespace) -> None:
+    replaystore.convert(
+        arguments.source,
+        arguments.target,
+        arguments.checkpointer,
+        version=arguments.version,
+        allow_pickle=arguments.allow_pickle,
+        source_options=arguments.source_options,
+        target_options=arguments.target_options,
+        **arguments.options or {},
+    )
+    summary = replaystore.inspect(arguments.target, storage_options=arguments.target_options)
+    if arguments.json:
+        print(json.dumps(summary.model_dump(), indent=2))
+    else:
+        print(f"Wrote {summary.length:,} rows to {summary.url} as {summary.format}.")
 
 
 def _reading(arguments: argparse.Namespace) -> dict[str, Any]:

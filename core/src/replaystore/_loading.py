@@ -11,6 +11,8 @@ from replaystore._buffer.settings import Settings
 from replaystore._checkpoint.location import Location, Url
 from replaystore._checkpoint.manifest import MAIN, Manifest, Table
 from replaystore._checkpoint.opening import open_saved
+from replaystore._checkpoint.restore import restore
+from replaystore._checkpoint.saveable import parts_of
 from replaystore._errors import ConfigError, suggest
 from replaystore._plugins.components import build, recorded_choice
 from replaystore._plugins.registry import registry
@@ -44,7 +46,13 @@ def load(
         storage = _storage(table, overrides.get("storage"))
         buffer = ReplayBuffer(**_arguments(saved.manifest, table, overrides) | {"storage": storage})
         try:
-            buffer.restore(saved, continue_episodes, keep_newest, allow_pickle)
+            restore(
+                parts_of(buffer),
+                saved,
+                continue_episodes=continue_episodes,
+                keep_newest=keep_newest,
+                allow_pickle=allow_pickle,
+            )
         except BaseException:
             if buffer.storage is not storage:
                 buffer.close()
@@ -70,15 +78,12 @@ def _storage(table: Table, choice: Any) -> Any:
 
 def _arguments(manifest: Manifest, table: Table, overrides: dict[str, Any]) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
-    own_hooks = table.hooks
     if manifest.checkpointer.type in registry().names("checkpointer"):
         arguments["checkpointer"] = recorded_choice(
             "checkpointer", manifest.checkpointer, "checkpointer"
         )
-        builtin = build("checkpointer", arguments["checkpointer"], Checkpointer).hooks
-        own_hooks = table.hooks[: len(table.hooks) - len(builtin)]
     if "hooks" not in overrides:
-        arguments["hooks"] = [recorded_choice("hook", spec, "hooks") for spec in own_hooks]
+        arguments["hooks"] = [recorded_choice("hook", spec, "hooks") for spec in table.user_hooks]
     if record := table.buffer:
         arguments |= {k: v for k, v in record.settings.items() if k in Settings.model_fields}
         for kind, spec in (("sampler", record.sampler), ("writer", record.writer)):

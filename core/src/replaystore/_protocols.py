@@ -99,11 +99,13 @@ class SupportsState(Protocol):
 
 @runtime_checkable
 class Hook(Protocol):
-    """A reversible step over a stream of chunks: `load(save(chunks))` gives back the rows.
+    """A reversible step over a stream of chunks: `load(save(chunks))` gives back the chunks.
 
-    It may add, drop and resize columns, and regroup or reorder the rows. Columns whose names
-    start with "@" are bookkeeping, and belong to the rows like any other. It runs with no lock
-    held, perhaps in another thread, and must not modify the arrays that it is given.
+    In between it may add, drop and resize columns, and regroup the rows. Only the first hook of
+    a chain may leave them regrouped. Columns whose names start with "@" are bookkeeping, and
+    belong to the rows like any other. Rows arrive in slot order, or episode by episode if a hook
+    sets `by_episode = True`. It runs with no lock held, perhaps in another thread, and must not
+    modify the arrays that it is given.
     """
 
     def save(self, chunks: Iterator[Columns]) -> Iterator[Columns]: ...

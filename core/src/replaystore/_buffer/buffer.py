@@ -14,7 +14,8 @@ from replaystore._buffer.prefetch import Prefetcher
 from replaystore._buffer.settings import Settings
 from replaystore._buffer.writers import READ_ONLY
 from replaystore._checkpoint.manifest import BufferRecord
-from replaystore._checkpoint.saveable import Resume, Saveable
+from replaystore._checkpoint.parts import Part, Resume
+from replaystore._checkpoint.saveable import Saveable
 from replaystore._data.names import Key
 from replaystore._errors import ConfigError, EmptyError, ReadOnlyError
 from replaystore._forking import watch_forks
@@ -274,8 +275,9 @@ class ReplayBuffer(Saveable):
 
     # Checkpoints and the end of life.
 
-    def _saved_storage(self) -> Storage:
-        return self.storage
+    def as_part(self, table: str) -> Part:
+        hooks = self.storage.hooks + self.hooks
+        return Part(table, self.storage, hooks, [], self._capture, self._before_load, self._resume)
 
     def _capture(self) -> tuple[BufferRecord, dict[str, Any]]:
         own = getattr(self._streams, "stream", None)

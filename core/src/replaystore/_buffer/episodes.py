@@ -5,6 +5,7 @@ from typing import Any, overload
 
 import numpy as np
 
+from replaystore._data.chunks import episode_starts
 from replaystore._data.names import Key
 from replaystore._data.schema import Schema
 from replaystore._errors import SchemaError, SlotError, suggest
@@ -35,8 +36,7 @@ class Episodes(Sequence[Any]):
             self._slots = np.lexsort((ledger.step[:length], ledger.episode[:length]))
             self._episode, self._step = ledger.episode[self._slots], ledger.step[self._slots]
             last = ledger.last[self._slots]
-        breaks = last[:-1] | (np.diff(self._episode) != 0) | (np.diff(self._step) != 1)
-        self._bounds = np.flatnonzero(np.r_[True, breaks, True]) if length else np.zeros(1, int)
+        self._bounds = np.r_[episode_starts(self._episode, self._step, last), length]
 
     def __len__(self) -> int:
         return len(self._bounds) - 1

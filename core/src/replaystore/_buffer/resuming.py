@@ -6,7 +6,7 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from replaystore._checkpoint.manifest import BufferRecord
-from replaystore._checkpoint.saveable import Resume
+from replaystore._checkpoint.parts import Resume
 from replaystore._errors import ConfigError
 from replaystore._plugins.components import describe
 from replaystore._protocols import SupportsState

@@ -16,10 +16,11 @@ from replaystore._checkpoint.document import (
 from replaystore._checkpoint.location import Location
 from replaystore._checkpoint.manifest import Counter, Manifest
 from replaystore._data.schema import Record
-from replaystore._errors import CorruptionError, StorageError
+from replaystore._errors import CheckpointNotFoundError, CorruptionError, StorageError
 
 FORMAT_VERSION = 1
 MANIFEST, STAGED, SEGMENTS, LOCK = "manifest.json", "manifest.next.json", "segments", ".save.lock"
+FIRST_SAVE = ".first-save"  # Tells a first save that never finished from a lost manifest.
 SEGMENT_NAME = re.compile(r"\d{6,19}-[0-9a-f]{16}-[a-z0-9_.]{1,100}-(rows|state)")
 
 
@@ -45,6 +46,10 @@ class Segment(Record):
     name: str = pydantic.Field(pattern=f"^{SEGMENT_NAME.pattern}$")
     rows: Counter
     files: list[File]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
 
 
 class Save(Record):
@@ -88,11 +93,13 @@ def read_catalog(folder: Location) -> Catalog:
     except NewerFormatError:
         raise
     except CorruptionError:
-        if folder.local:
-            raise
+        pass
     # A remote write may be seen half done. The staged copy is whole for as long as that lasts.
-    with suppress(CorruptionError):
-        return _parse(folder / STAGED)
+    if not folder.local:
+        with suppress(CorruptionError):
+            return _parse(folder / STAGED)
+    if (folder / FIRST_SAVE).size() is not None and (folder / MANIFEST).size() is None:
+        raise CheckpointNotFoundError(f"There is no checkpoint at {folder}: no save has finished.")
     return _parse(folder / MANIFEST)
 
 
@@ -100,8 +107,7 @@ def _parse(file: Location) -> Catalog:
     try:
         raw = file.read(MAX_DOCUMENT_BYTES + 1)
     except FileNotFoundError:
-        problem = f"{file} is missing: it was deleted, or the first save never finished."
-        raise CorruptionError(problem) from None
+        raise CorruptionError(f"{file} is missing.") from None
     return parse_document(raw, Catalog, FORMAT_VERSION, str(file))
 
 
@@ -115,8 +121,9 @@ def commit_catalog(folder: Location, catalog: Catalog) -> None:
         folder.sync()
     else:
         (folder / MANIFEST).write([raw])
-        with suppress(OSError):
-            (folder / STAGED).remove()
+    with suppress(OSError):
+        for name in {STAGED, FIRST_SAVE} & folder.listing().keys():
+            (folder / name).remove()
 
 
 def prepare_folder(folder: Location) -> Catalog | None:
@@ -125,7 +132,12 @@ def prepare_folder(folder: Location) -> Catalog | None:
         catalog = read_catalog(folder)
     except NewerFormatError:
         raise
+    except CheckpointNotFoundError:
+        remove_unused(folder, None)
+        return None
     except CorruptionError:
+        if not looks_like_checkpoint(folder):
+            (folder / FIRST_SAVE).write([b"\n"])
         return None
     if not folder.local and (folder / STAGED).size() is not None:
         try:

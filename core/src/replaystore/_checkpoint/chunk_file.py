@@ -14,6 +14,8 @@ from replaystore._data.values import encode_json
 from replaystore._errors import CorruptionError, SchemaError
 
 _ALIGNMENT = 64
+_COUNTERS = ("@slot", "@write_id", "@episode", "@step")
+_MAX_RUN_ROWS = 1 << 20
 
 
 class Block(Record):
@@ -23,12 +25,17 @@ class Block(Record):
     field: Field
     rows: Size
     size: Size
+    #: The bytes are runs of equal differences between rows, not the rows.
+    runs: bool = False
 
 
 def encode_column(name: str, column: Array) -> tuple[Block, list[Any]]:
     """A column's description, and the pieces of its bytes."""
     field = field_of(name, column)
     parts: list[Any]
+    if name in _COUNTERS and (runs := _as_runs(column)) is not None:
+        block = Block(name=name, field=field, rows=len(column), size=runs.nbytes, runs=True)
+        return block, [raw_bytes(runs)]
     if field.kind == "tensor":
         parts = [raw_bytes(column)]
     elif field.kind == "ragged":
@@ -45,6 +52,8 @@ def encode_column(name: str, column: Array) -> tuple[Block, list[Any]]:
 def decode_column(block: Block, raw: bytes | memoryview) -> Array:
     """The column that `encode_column` was given. Raises ValueError if the bytes do not fit."""
     field = block.field
+    if block.runs:
+        return _from_runs(block, raw)
     if field.kind == "tensor":
         return np.frombuffer(raw, field.column_dtype).reshape(block.rows, *field.column_shape)
     if field.kind != "ragged":
@@ -62,6 +71,26 @@ def decode_column(block: Block, raw: bytes | memoryview) -> Array:
     return object_column(rows)
 
 
+def _as_runs(column: Array) -> Array | None:
+    """Slots, ids and steps mostly count up, which takes a few numbers to say."""
+    if column.ndim != 1 or column.dtype.kind not in "iu" or not 0 < len(column) <= _MAX_RUN_ROWS:
+        return None
+    rises = np.diff(column, prepend=column.dtype.type(0))
+    starts = np.flatnonzero(np.r_[True, rises[1:] != rises[:-1]])
+    if 16 * len(starts) >= column.nbytes:
+        return None
+    return np.stack([rises[starts].astype(np.int64), np.diff(starts, append=len(column))])
+
+
+def _from_runs(block: Block, raw: bytes | memoryview) -> Array:
+    rises, counts = np.frombuffer(raw, "<i8").reshape(2, -1)
+    dtype = block.field.column_dtype
+    fitting = sum(counts.tolist()) == block.rows <= _MAX_RUN_ROWS
+    if block.name not in _COUNTERS or dtype.kind not in "iu" or not fitting:
+        raise ValueError(f"the runs of {block.name!r} do not fit")
+    return np.cumsum(np.repeat(rises.astype(dtype), counts), dtype=dtype)
+
+
 def encode_chunk(chunk: Columns) -> list[Any]:
     encoded = [encode_column(name, column) for name, column in chunk.items()]
     header = encode_json([block.model_dump(exclude_defaults=True) for block, _ in encoded])
@@ -75,6 +104,8 @@ def decode_chunk(raw: bytes, name: str) -> Columns:
     try:
         start, chunk = raw.index(b"\n") + 1, {}
         for block in map(Block.model_validate, json.loads(raw[:start])):
+            if block.name in chunk:
+                raise ValueError(f"it repeats the column {block.name!r}")
             chunk[block.name] = decode_column(block, memoryview(raw)[start : start + block.size])
             start += block.size + _padding(block.size)
     except (

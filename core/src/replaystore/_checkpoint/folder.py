@@ -1,8 +1,10 @@
 """The base of formats that are a folder of immutable segments under one manifest."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import islice
 from typing import ClassVar
 
 from replaystore._checkpoint import catalog as catalogs
@@ -17,6 +19,7 @@ from replaystore._plugins.components import Component
 from replaystore._protocols import Hook
 
 _MAX_SEGMENTS = 256
+_SCATTERED_BYTES = 16  # The bookkeeping of a row that does not follow on from the one before.
 
 
 class FolderCheckpointer(Component, ABC):
@@ -42,11 +45,19 @@ class FolderCheckpointer(Component, ABC):
     def read_segment(self, folder: Location, files: list[File]) -> Iterator[Columns]:
         """Yield the chunks, each checked against its checksum first."""
 
+    def read_chunk(self, folder: Location, files: list[File], number: int) -> Columns:
+        """One chunk, counted as in a list. Override it to read no more than that chunk."""
+        chunks = self.read_segment(folder, files)
+        found = deque(chunks, -number) if number < 0 else deque(islice(chunks, number, number + 1))
+        return found[min(number, 0)]
+
     def detect(self, location: Location) -> bool:
         if not catalogs.looks_like_checkpoint(location):
             return False
         try:
             return catalogs.read_catalog(location).layout == self.layout
+        except CheckpointNotFoundError:
+            return False
         except CorruptionError:
             return True
 
@@ -106,7 +117,9 @@ class FolderCheckpointer(Component, ABC):
         chain, changed = base.streams[stream], snapshot.changed_rows(stream, base.manifest)
         if changed is None or changed >= length or len(chain) >= _MAX_SEGMENTS:
             return None
-        if changed + sum(segment.rows for segment in chain) > 2 * length:
+        row_bytes = chain[0].size / max(chain[0].rows, 1) if chain else 0
+        grown = sum(segment.size for segment in chain) + changed * (row_bytes + _SCATTERED_BYTES)
+        if grown > 2 * length * row_bytes:
             return None
         for segment in chain:
             sizes = (location / SEGMENTS / segment.name).listing()
@@ -127,14 +140,19 @@ class FolderCheckpointer(Component, ABC):
         def segments(stream: str) -> dict[str, Iterator[Columns]]:
             return {s.name: self._read(location, save, s) for s in reversed(save.streams[stream])}
 
+        def chunk_at(stream: str, number: int) -> Columns:
+            segment = save.streams[stream][-1]
+            return self.read_chunk(location / SEGMENTS / segment.name, segment.files, number)
+
         rows = save.streams[rows_of(MAIN)]
         yield Saved(
             manifest=save.manifest,
             segments=segments,
             path=str(location / SEGMENTS / rows[0].name if len(rows) == 1 else location),
-            size=sum(f.size for chain in save.streams.values() for s in chain for f in s.files),
+            size=sum(segment.size for chain in save.streams.values() for segment in chain),
             version=save.version,
             versions=sorted(saves),
+            chunk_at=chunk_at,
         )
 
     def _read(self, location: Location, save: Save, segment: Segment) -> Iterator[Columns]:

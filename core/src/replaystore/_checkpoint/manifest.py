@@ -27,7 +27,9 @@ class BufferRecord(Record):
 class Table(Record):
     """One storage's rows, and the buffer around it if there was one.
 
-    `hooks` is the chain that the rows went through, in saving order. `state` is JSON in which
+    `hooks` is the chain that the rows went through, in saving order; the last `format_hooks` of
+    them are the checkpointer's own. `members` names the storages that this one is made of, whose
+    tables are called "<table>.0", "<table>.1" and so on. `state` is JSON in which
     `{"@array": name}` stands for a column of the table's state stream.
     """
 
@@ -39,8 +41,14 @@ class Table(Record):
     write_id: Counter
     added: Counter
     hooks: list[Spec] = pydantic.Field(default=[], max_length=64)
+    format_hooks: int = pydantic.Field(default=0, ge=0)
+    members: list[str] = []
     buffer: BufferRecord | None = None
     state: Any = None
+
+    @property
+    def user_hooks(self) -> list[Spec]:
+        return self.hooks[: len(self.hooks) - self.format_hooks]
 
     @pydantic.model_validator(mode="after")
     def _counts_agree(self) -> Self:
@@ -69,10 +77,17 @@ class Manifest(Record):
         return [stream for table in self.tables for stream in (rows_of(table), state_of(table))]
 
     @pydantic.model_validator(mode="after")
-    def _has_main_table(self) -> Self:
-        if MAIN not in self.tables:
-            raise ValueError(f"there is no table {MAIN!r}")
+    def _tables_form_a_tree(self) -> Self:
+        members = {
+            member_of(name, i) for name, t in self.tables.items() for i in range(len(t.members))
+        }
+        if self.tables.keys() != {MAIN} | members:
+            raise ValueError(f"the tables must be {MAIN!r} and its members")
         return self
+
+
+def member_of(table: str, position: int) -> str:
+    return f"{table}.{position}"
 
 
 def rows_of(table: str) -> str:
@@ -111,3 +126,5 @@ class Saved:
     size: int
     version: int = 1
     versions: Sequence[int] = (1,)
+    #: Reads one chunk of a stream's newest segment, counted as in a list, if the format can.
+    chunk_at: Callable[[str, int], Columns] | None = None

@@ -1,16 +1,19 @@
 """The default format: each segment is a folder of chunk files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import pydantic
 
 from replaystore._checkpoint.catalog import File
 from replaystore._checkpoint.chunk_file import decode_chunk, encode_chunk
+from replaystore._checkpoint.compact import CompactOptions, FlatHook, NestedHook
 from replaystore._checkpoint.document import checksum
 from replaystore._checkpoint.folder import FolderCheckpointer, read_file
 from replaystore._checkpoint.location import Location
 from replaystore._checkpoint.parallel import map_ahead
 from replaystore._data.dtypes import Columns
+from replaystore._protocols import Hook
 
 
 class Native(FolderCheckpointer):
@@ -32,7 +35,28 @@ class Native(FolderCheckpointer):
         return list(map_ahead(write, enumerate(chunks), self.options.transfers))
 
     def read_segment(self, folder: Location, files: list[File]) -> Iterator[Columns]:
-        def read(file: File) -> Columns:
-            return decode_chunk(read_file(folder, file), str(folder / file.name))
+        read = partial(self.read_chunk, folder, files)
+        return map_ahead(read, range(len(files)), self.options.transfers)
 
-        return map_ahead(read, files, self.options.transfers)
+    def read_chunk(self, folder: Location, files: list[File], number: int) -> Columns:
+        return decode_chunk(read_file(folder, files[number]), str(folder / files[number].name))
+
+
+class Flat(Native):
+    """`native` with the `flat` hook."""
+
+    class Options(Native.Options, CompactOptions):
+        pass
+
+    hook_class = FlatHook
+
+    @property
+    def hooks(self) -> Sequence[Hook]:
+        keys = self.options.model_dump(include=set(CompactOptions.model_fields), exclude_unset=True)
+        return [self.hook_class(**keys)]
+
+
+class Nested(Flat):
+    """`native` with the `nested` hook. Every save is a full one."""
+
+    hook_class = NestedHook

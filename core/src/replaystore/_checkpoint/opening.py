@@ -37,6 +37,7 @@ class Summary(Record):
     sampler: str | None
     writer: str | None
     hooks: list[str]
+    members: list[str]
     fields: dict[str, Field]
 
 
@@ -64,12 +65,31 @@ def open_saved(
         if reader is None:
             if catalog.looks_like_checkpoint(location):
                 registry().resolve("checkpointer", catalog.read_catalog(location).layout)
+            if implied := _format_by_name(location):
+                registry().only("checkpointer", implied)
             known = ", ".join(registry().names("checkpointer"))
             raise CheckpointNotFoundError(
                 f"There is no checkpoint at {location} in an installed format ({known})."
             )
         with reader.open(location, version) as saved:
             yield saved
+
+
+def choose_format(
+    location: Location, choice: Any, default: Checkpointer | None, options: dict[str, Any]
+) -> Checkpointer:
+    """The checkpointer that was asked for, or that the name's ending implies, or the default."""
+    if choice is None:
+        own = describe("checkpointer", default) if default else None
+        choice = _format_by_name(location) or (own.type if own else "native")
+        if own and own.type == choice:
+            choice = {**own.options, "type": own.type} if options else default
+    chosen: Checkpointer = build("checkpointer", choice, Checkpointer, **options)
+    return chosen
+
+
+def _format_by_name(location: Location) -> str | None:
+    return "h5" if location.name.lower().endswith((".h5", ".hdf5")) else None
 
 
 def write_checkpoint(writer: Checkpointer, location: Location, snapshot: Snapshot) -> None:
@@ -98,13 +118,14 @@ def inspect(
             versions=list(saved.versions),
             created=saved.manifest.created,
             size=saved.size,
-            length=table.length,
+            length=sum(part.length for part in saved.manifest.tables.values()),
             capacity=table.capacity,
-            write_count=table.added,
+            write_count=sum(part.added for part in saved.manifest.tables.values()),
             storage=table.storage.type,
             sampler=table.buffer.sampler.type if table.buffer else None,
             writer=table.buffer.writer.type if table.buffer else None,
             hooks=[hook.type for hook in table.hooks],
+            members=table.members,
             fields=table.row_schema.fields if table.row_schema else {},
         )
 

@@ -18,5 +18,6 @@ def with_progress(chunks: Iterator[Columns], rows: int, label: str) -> Iterator[
         desc=label, total=rows, unit=" rows", unit_scale=True, delay=_DELAY_SECONDS, leave=False
     ) as bar:
         for chunk in chunks:
+            count = len(chunk["@slot"])
             yield chunk
-            bar.update(len(chunk["@slot"]))
+            bar.update(count)

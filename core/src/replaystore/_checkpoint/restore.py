@@ -1,22 +1,25 @@
-"""Puts a saved table into a storage."""
+"""Puts a save's tables into storages."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 
-from replaystore._checkpoint.hooks import HookSet
-from replaystore._checkpoint.manifest import MAIN, Saved, Table
+from replaystore._checkpoint.manifest import Saved, Table, state_of
 from replaystore._checkpoint.objects import decode_objects
+from replaystore._checkpoint.parts import Part, Resume
 from replaystore._checkpoint.progress import with_progress
 from replaystore._checkpoint.row_functions import apply_functions
 from replaystore._checkpoint.rows import saved_rows
 from replaystore._checkpoint.snapshot import remember_save
+from replaystore._checkpoint.state import join_state
 from replaystore._data.chunks import take
 from replaystore._data.dtypes import Array, Columns
 from replaystore._data.leaves import LeafConverter
 from replaystore._data.schema import Schema
-from replaystore._errors import ConfigError, CorruptionError
+from replaystore._errors import ConfigError, CorruptionError, ReplayStoreError
 from replaystore._protocols import Storage
 
 
@@ -47,36 +50,89 @@ class Placement:
         return (age_order - (self._saved - self.length)).clip(min=-1)
 
 
-@contextmanager
-def restoring(
-    storage: Storage, saved: Saved, name: str, hooks: HookSet, keep_newest: bool, allow_pickle: bool
-) -> Iterator[Placement]:
-    """Load the rows, and keep the storage locked for the caller to load what goes with them."""
-    table = saved.manifest.tables[name]
-    placement = Placement(table, storage.capacity, keep_newest)
-    chain = hooks.matching(table.hooks)
+def restore(
+    parts: Mapping[str, Part],
+    saved: Saved,
+    *,
+    continue_episodes: bool = False,
+    keep_newest: bool = False,
+    allow_pickle: bool = False,
+) -> None:
+    """Load every part. A failure leaves them as they were or, if it comes late, all empty."""
+    loads = []
+    for name, part in parts.items():
+        table = saved.manifest.tables[name]
+        if table.members != part.members:
+            raise ConfigError(
+                f"The checkpoint holds {_kind(table.members)}, but this is {_kind(part.members)}. "
+                "Open it with rs.load(), and copy the rows across."
+            )
+        part.prepare(table.buffer, continue_episodes)
+        loads.append(_TableLoad(part, saved, keep_newest, allow_pickle))
+    # Rows are given up only for a checkpoint that is known to load.
+    if any(len(part.storage) for part in parts.values()):
+        for load in loads:
+            deque(load.read("Checking")[1], maxlen=0)
+    with ExitStack() as stack:
+        for load in loads:
+            schema, chunks = load.read("Loading")
+            stack.enter_context(load.part.storage.replacing(schema))
+            load.fill(schema, chunks, continue_episodes)
 
-    def read(label: str) -> tuple[Schema | None, Iterator[Columns]]:
-        chunks = with_progress(saved_rows(saved, name, chain), table.length, label)
-        if (stored := table.row_schema) is None:
+
+def _kind(members: list[str]) -> str:
+    return f"an ensemble of {members}" if members else "a single storage"
+
+
+class _TableLoad:
+    def __init__(self, part: Part, saved: Saved, keep_newest: bool, allow_pickle: bool) -> None:
+        self.part, self._saved, self._allow_pickle = part, saved, allow_pickle
+        self._table = saved.manifest.tables[part.table]
+        self._placement = Placement(self._table, part.storage.capacity, keep_newest)
+        self._chain = part.hooks.matching(self._table.hooks)
+        self._state = read_state(saved, part.table)
+
+    def read(self, label: str) -> tuple[Schema | None, Iterator[Columns]]:
+        chunks = saved_rows(self._saved, self.part.table, self._chain)
+        chunks = with_progress(chunks, self._table.length, label)
+        if (stored := self._table.row_schema) is None:
             return None, chunks
-        chunks = (decode_objects(chunk, stored, allow_pickle) for chunk in chunks)
-        given, chunks = apply_functions(hooks.on_load, stored, chunks)
-        schema = storage.adapt(given)
+        chunks = (decode_objects(chunk, stored, self._allow_pickle) for chunk in chunks)
+        given, chunks = apply_functions(self.part.hooks.on_load, stored, chunks)
+        schema = self.part.storage.adapt(given)
         return schema, (_conform(chunk, given, schema) for chunk in chunks)
 
-    if len(storage):  # Rows are given up only for a checkpoint that is known to load.
-        for _ in read("Checking")[1]:
-            pass
-    schema, chunks = read("Loading")
-    with storage.replacing(schema):
-        ledger = storage.ledger
+    def fill(
+        self, schema: Schema | None, chunks: Iterator[Columns], continue_episodes: bool
+    ) -> None:
+        part, table, placement = self.part, self._table, self._placement
         for chunk in chunks:
-            _write(storage, chunk, placement)
-        ledger.restart(placement.length, placement.cursor, table.write_id, table.added)
-        if placement.unmoved and schema == table.row_schema and not hooks.on_load and name == MAIN:
-            remember_save(storage, saved.manifest.token)
-        yield placement
+            _write(part.storage, chunk, placement)
+        part.storage.ledger.restart(placement.length, placement.cursor, table.write_id, table.added)
+        if placement.unmoved and schema == table.row_schema and not part.hooks.on_load:
+            remember_save(part.storage, self._saved.manifest.token, part.table)
+        if table.buffer is not None:
+            with _valid_state(self._saved):
+                part.resume(
+                    Resume(table.buffer, self._state, placement.relocate, continue_episodes)
+                )
+
+
+def read_state(saved: Saved, table: str) -> Any:
+    segments = saved.segments(state_of(table)).values()
+    arrays = {name: array for chunks in segments for c in chunks for name, array in c.items()}
+    with _valid_state(saved):
+        return join_state(saved.manifest.tables[table].state, arrays)
+
+
+@contextmanager
+def _valid_state(saved: Saved) -> Iterator[None]:
+    try:
+        yield
+    except ReplayStoreError:
+        raise
+    except (LookupError, TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise CorruptionError(f"The state in {saved.path} is not valid: {error!r}") from error
 
 
 def _conform(chunk: Columns, given: Schema, wanted: Schema) -> Columns:

@@ -23,8 +23,7 @@ def saved_rows(saved: Saved, name: str, hooks: Sequence[Hook]) -> Iterator[Colum
     count = 0
     for segment, chunks in saved.segments(rows_of(name)).items():
         for chunk in run_loading(hooks, chunks):
-            if problem := _problem(chunk, table):
-                raise CorruptionError(f"{saved.path}: in {segment}, {problem}.")
+            check_chunk(chunk, table, f"{saved.path}, segment {segment}")
             slots = chunk["@slot"] = chunk["@slot"].astype(np.int64)
             fresh = ~seen[slots]
             if not (slots[1:] > slots[:-1]).all():
@@ -38,6 +37,11 @@ def saved_rows(saved: Saved, name: str, hooks: Sequence[Hook]) -> Iterator[Colum
                 yield chunk
     if count != table.length:
         raise CorruptionError(f"{saved.path} holds {count} of its {table.length} rows.")
+
+
+def check_chunk(chunk: Columns, table: Table, place: str) -> None:
+    if problem := _problem(chunk, table):
+        raise CorruptionError(f"In {place}, {problem}.")
 
 
 def _problem(chunk: Columns, table: Table) -> str | None:

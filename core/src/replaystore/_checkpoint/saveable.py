@@ -2,34 +2,23 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, Literal, overload
 
 from replaystore._checkpoint import background, in_memory
 from replaystore._checkpoint.hooks import HookSet
 from replaystore._checkpoint.location import Location, Url
-from replaystore._checkpoint.manifest import MAIN, BufferRecord, Saved, Snapshot, state_of
-from replaystore._checkpoint.opening import open_saved, write_checkpoint
-from replaystore._checkpoint.restore import restoring
-from replaystore._checkpoint.snapshot import LiveSnapshot
-from replaystore._checkpoint.state import join_state
-from replaystore._data.dtypes import Array
-from replaystore._errors import CorruptionError, ReplayStoreError, StorageError
-from replaystore._plugins.components import Spec, build, describe, places
-from replaystore._protocols import Checkpointer, Storage
-
-
-@dataclass(frozen=True)
-class Resume:
-    """What a buffer needs to carry on once the rows are loaded."""
-
-    record: BufferRecord
-    state: dict[str, Any]
-    relocate: Callable[[Array], Array]
-    continue_episodes: bool
+from replaystore._checkpoint.manifest import MAIN, member_of
+from replaystore._checkpoint.opening import choose_format, open_saved, write_checkpoint
+from replaystore._checkpoint.parts import Part
+from replaystore._checkpoint.restore import restore
+from replaystore._checkpoint.snapshot import take_snapshot
+from replaystore._errors import StorageError
+from replaystore._plugins.components import Spec, describe, places
+from replaystore._protocols import Checkpointer
 
 
 class Saveable(ABC):
@@ -63,8 +52,9 @@ class Saveable(ABC):
         a Future. Further options, such as `keep`, go to the checkpointer.
         """
         location = Location.of(url, storage_options)
-        writer = self._choose(checkpointer, options)
-        for folder in places(self._saved_storage()):
+        writer = choose_format(location, checkpointer, self.checkpointer, options)
+        parts = parts_of(self)
+        for folder in (folder for part in parts.values() for folder in places(part.storage)):
             if location.local and location.local.resolve().is_relative_to(folder.resolve()):
                 raise StorageError(
                     f"Cannot save to {location}: the storage keeps its live rows in {folder}. "
@@ -72,8 +62,8 @@ class Saveable(ABC):
                 )
         with self._starting_save, ExitStack() as stack:
             self.wait_for_save()
-            spec, extra = describe("checkpointer", writer), HookSet(list(writer.hooks))
-            snapshot = stack.enter_context(self._snapshot(spec, extra, allow_pickle))
+            spec = describe("checkpointer", writer)
+            snapshot = stack.enter_context(take_snapshot(parts, spec, writer.hooks, allow_pickle))
             held = stack.pop_all()
 
             def work() -> None:
@@ -85,13 +75,6 @@ class Saveable(ABC):
                 return self._background
         work()
         return None
-
-    def _choose(self, choice: Any, options: dict[str, Any]) -> Checkpointer:
-        if choice is None and self.checkpointer is not None:
-            own = describe("checkpointer", self.checkpointer)
-            choice = {**own.options, "type": own.type} if options else self.checkpointer
-        chosen: Checkpointer = build("checkpointer", choice or "native", Checkpointer, **options)
-        return chosen
 
     def load(
         self,
@@ -111,23 +94,13 @@ class Saveable(ABC):
         """
         self.wait_for_save()
         with open_saved(Location.of(url, storage_options), version, self.checkpointer) as saved:
-            self.restore(saved, continue_episodes, keep_newest, allow_pickle)
-
-    def restore(
-        self, saved: Saved, continue_episodes: bool, keep_newest: bool, allow_pickle: bool
-    ) -> None:
-        """Load a save that is already open."""
-        table = saved.manifest.tables[MAIN]
-        self._before_load(table.buffer, continue_episodes)
-        segments = saved.segments(state_of(MAIN)).values()
-        arrays = {name: array for chunks in segments for c in chunks for name, array in c.items()}
-        with _valid_state(saved):
-            state = join_state(table.state, arrays)
-        storage, hooks = self._saved_storage(), self._all_hooks()
-        with restoring(storage, saved, MAIN, hooks, keep_newest, allow_pickle) as placement:
-            if table.buffer is not None:
-                with _valid_state(saved):
-                    self._resume(Resume(table.buffer, state, placement.relocate, continue_episodes))
+            restore(
+                parts_of(self),
+                saved,
+                continue_episodes=continue_episodes,
+                keep_newest=keep_newest,
+                allow_pickle=allow_pickle,
+            )
 
     def dumps(self, path: Url, **options: Any) -> None:
         """TorchRL's name for `save`."""
@@ -139,7 +112,7 @@ class Saveable(ABC):
 
     def state_dict(self, *, allow_pickle: bool = False) -> dict[str, Any]:
         """A checkpoint in memory, made of strings and tensors, to embed in a `torch.save`."""
-        with self._snapshot(Spec(type="state_dict"), HookSet(), allow_pickle) as snapshot:
+        with take_snapshot(parts_of(self), Spec(type="state_dict"), (), allow_pickle) as snapshot:
             return in_memory.to_state_dict(snapshot)
 
     def load_state_dict(
@@ -150,7 +123,13 @@ class Saveable(ABC):
         keep_newest: bool = False,
         allow_pickle: bool = False,
     ) -> None:
-        self.restore(in_memory.from_state_dict(state), continue_episodes, keep_newest, allow_pickle)
+        restore(
+            parts_of(self),
+            in_memory.from_state_dict(state),
+            continue_episodes=continue_episodes,
+            keep_newest=keep_newest,
+            allow_pickle=allow_pickle,
+        )
 
     def register_save_hook(self, hook: Any) -> None:
         """Add a `Hook`, which loading undoes, or a one-way function of a batch of rows.
@@ -168,40 +147,21 @@ class Saveable(ABC):
         if (save := self._background) is not None:
             save.finish()
 
-    @contextmanager
-    def _snapshot(self, spec: Spec, extra: HookSet, allow_pickle: bool) -> Iterator[Snapshot]:
-        storage, hooks = self._saved_storage(), self._all_hooks() + extra
-        with storage.freeze() as frozen:
-            with storage.lock:
-                snapshot = LiveSnapshot(storage, frozen, self._capture(), spec, hooks, allow_pickle)
-            yield snapshot
-
-    def _all_hooks(self) -> HookSet:
-        shared = self._saved_storage().hooks
-        return shared if shared is self.hooks else shared + self.hooks
-
     def _forget_save(self) -> None:
         self._background, self._starting_save = None, threading.Lock()
         background.forget_all()
 
     @abstractmethod
-    def _saved_storage(self) -> Storage: ...
-
-    def _capture(self) -> tuple[BufferRecord, dict[str, Any]] | None:
-        return None
-
-    def _before_load(self, record: BufferRecord | None, continue_episodes: bool) -> None:
-        return None
-
-    def _resume(self, saved: Resume) -> None:
-        return None
+    def as_part(self, table: str) -> Part:
+        """This object's own share of a checkpoint."""
 
 
-@contextmanager
-def _valid_state(saved: Saved) -> Iterator[None]:
-    try:
-        yield
-    except ReplayStoreError:
-        raise
-    except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise CorruptionError(f"The state in {saved.path} is not valid: {error!r}") from error
+def parts_of(owner: Saveable, table: str = MAIN, shared: HookSet | None = None) -> dict[str, Part]:
+    """The owner's part, then those of its storage's members, which inherit its hooks."""
+    part = owner.as_part(table)
+    members: Mapping[str, Saveable] = getattr(part.storage, "members", {})
+    hooks = part.hooks + (shared or HookSet())
+    parts = {table: replace(part, hooks=hooks, members=list(members))}
+    for position, member in enumerate(members.values()):
+        parts |= parts_of(member, member_of(table, position), hooks)
+    return parts

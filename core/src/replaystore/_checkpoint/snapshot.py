@@ -1,102 +1,140 @@
-"""A storage's rows and a buffer's state at one moment, as a checkpointer wants them."""
+"""Rows and state at one moment, as a checkpointer wants them."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
 
-from replaystore._checkpoint.hooks import HookSet, run_saving
-from replaystore._checkpoint.manifest import MAIN, BufferRecord, Manifest, Table, rows_of
+from replaystore._checkpoint.chunking import chunks_by_episode, chunks_by_slot
+from replaystore._checkpoint.hooks import run_saving
+from replaystore._checkpoint.manifest import Manifest, Table, rows_of, state_of
 from replaystore._checkpoint.objects import encode_objects
+from replaystore._checkpoint.parts import Part
 from replaystore._checkpoint.progress import with_progress
 from replaystore._checkpoint.row_functions import apply_functions
 from replaystore._checkpoint.state import split_state
 from replaystore._data.dtypes import Columns
 from replaystore._data.schema import Schema
 from replaystore._plugins.components import Spec, describe
-from replaystore._protocols import Storage
+from replaystore._protocols import Hook, Storage
 from replaystore._storage.frozen import FrozenRows
 
 _REMEMBERED_SAVES = 64
 
 
+@contextmanager
+def take_snapshot(
+    parts: Mapping[str, Part], checkpointer: Spec, format_hooks: Sequence[Hook], allow_pickle: bool
+) -> Iterator["LiveSnapshot"]:
+    """Fix one moment in every part. The rows are read later, when they are asked for."""
+    token = secrets.token_hex(8)
+    with ExitStack() as reserved:
+        frozen = {name: reserved.enter_context(p.storage.freeze()) for name, p in parts.items()}
+        with ExitStack() as locked:
+            for part in parts.values():
+                locked.enter_context(part.storage.lock)
+            tables = {
+                name: _TableSnapshot(part, frozen[name], token, format_hooks, allow_pickle)
+                for name, part in parts.items()
+            }
+        yield LiveSnapshot(tables, token, checkpointer)
+
+
 class LiveSnapshot:
-    """Make it with the storage locked. The rows are read later, when they are asked for."""
-
-    def __init__(
-        self,
-        storage: Storage,
-        frozen: FrozenRows,
-        buffer: tuple[BufferRecord, dict[str, Any]] | None,
-        checkpointer: Spec,
-        hooks: HookSet,
-        allow_pickle: bool,
-    ) -> None:
-        frozen.begin()
-        self._storage, self._frozen, self._checkpointer = storage, frozen, checkpointer
-        self._hooks, self._allow_pickle = hooks, allow_pickle
-        self._arrays: Columns = {}
-        self._record = buffer[0] if buffer else None
-        self._state = split_state(buffer[1], self._arrays) if buffer else None
-        self._token, self._created = secrets.token_hex(8), datetime.now(UTC).isoformat()
-        if not hooks.on_save:
-            remember_save(storage, self._token)
-
-    @cached_property
-    def _mapped(self) -> tuple[Schema | None, Iterator[Columns]]:
-        schema, chunks = self._frozen.schema, self._frozen.chunks()
-        return apply_functions(self._hooks.on_save, schema, chunks) if schema else (None, chunks)
+    def __init__(self, tables: "dict[str, _TableSnapshot]", token: str, checkpointer: Spec) -> None:
+        self._tables, self._token, self._checkpointer = tables, token, checkpointer
+        self._created = datetime.now(UTC).isoformat()
+        self._row_streams = {rows_of(name): name for name in tables}
+        self._states = {state_of(name): table.arrays for name, table in tables.items()}
 
     @cached_property
     def manifest(self) -> Manifest:
-        frozen = self._frozen
-        table = Table(
-            storage=describe("storage", self._storage),
-            capacity=self._storage.capacity,
-            row_schema=self._mapped[0],
-            length=frozen.length,
-            cursor=frozen.cursor,
-            write_id=frozen.write_id,
-            added=frozen.added,
-            hooks=[describe("hook", hook) for hook in self._hooks.chain],
-            buffer=self._record,
-            state=self._state,
-        )
         return Manifest(
             token=self._token,
             created=self._created,
             checkpointer=self._checkpointer,
-            tables={MAIN: table},
+            tables={name: table.record for name, table in self._tables.items()},
         )
 
     def changed_rows(self, stream: str, since: Manifest) -> int | None:
-        # Only a save made or loaded by this very storage is known to share its history.
-        known = self._storage.ledger.saves.get(since.token)
-        if stream != rows_of(MAIN) or known is None or known[0] != self._frozen.generation:
+        name = self._row_streams.get(stream)
+        if name is None or name not in since.tables:
             return None
-        hooks = self.manifest.tables[MAIN].hooks
-        repeatable = all(hook.registered for hook in hooks) and not self._hooks.on_save
-        if not repeatable or hooks != since.tables[MAIN].hooks:
-            return None
-        return self._frozen.count_since(known[1])
+        return self._tables[name].changed_rows(since.tables[name], since.token)
 
     def chunks(self, stream: str, since: Manifest | None = None) -> Iterator[Columns]:
-        if stream != rows_of(MAIN):
-            return iter([self._arrays] if self._arrays else [])
+        if stream in self._states:
+            return iter([self._states[stream]] if self._states[stream] else [])
+        name = self._row_streams[stream]
+        return self._tables[name].chunks(since.tables[name] if since else None)
+
+
+class _TableSnapshot:
+    def __init__(
+        self,
+        part: Part,
+        frozen: FrozenRows,
+        token: str,
+        format_hooks: Sequence[Hook],
+        allow_pickle: bool,
+    ) -> None:
+        frozen.begin()
+        self._part, self._frozen, self._allow_pickle = part, frozen, allow_pickle
+        self._chain = [*part.hooks.chain, *format_hooks]
+        self._by_episode = any(getattr(hook, "by_episode", False) for hook in self._chain)
+        self.arrays: Columns = {}
+        buffer, state = part.capture()
+        self._facts: dict[str, Any] = {
+            "storage": describe("storage", part.storage),
+            "capacity": part.storage.capacity,
+            "length": frozen.length,
+            "cursor": frozen.cursor,
+            "write_id": frozen.write_id,
+            "added": frozen.added,
+            "hooks": [describe("hook", hook) for hook in self._chain],
+            "format_hooks": len(format_hooks),
+            "members": part.members,
+            "buffer": buffer,
+            "state": split_state(state, self.arrays),
+        }
+        if not part.hooks.on_save:
+            remember_save(part.storage, token, part.table)
+
+    @cached_property
+    def _mapped(self) -> tuple[Schema | None, Iterator[Columns]]:
+        schema, functions = self._frozen.schema, self._part.hooks.on_save
+        chunks = (chunks_by_episode if self._by_episode else chunks_by_slot)(self._frozen)
+        return apply_functions(functions, schema, chunks) if schema else (None, chunks)
+
+    @cached_property
+    def record(self) -> Table:
+        return Table(**{**self._facts, **self._part.recorded}, row_schema=self._mapped[0])
+
+    def changed_rows(self, earlier: Table, token: str) -> int | None:
+        # Only a save made or loaded by this very storage is known to share its history.
+        known = self._part.storage.ledger.saves.get((token, self._part.table))
+        hooks = self.record.hooks
+        repeatable = all(hook.registered for hook in hooks) and not self._part.hooks.on_save
+        if known != self._frozen.generation or not repeatable or self._by_episode:
+            return None
+        return self._frozen.count_since(earlier.write_id) if hooks == earlier.hooks else None
+
+    def chunks(self, earlier: Table | None) -> Iterator[Columns]:
         (schema, chunks), rows = self._mapped, self._frozen.length
         if schema is None:
             return chunks
-        if since is not None:
-            write_id = since.tables[MAIN].write_id
-            chunks, rows = self._frozen.chunks(write_id), self._frozen.count_since(write_id)
+        if earlier is not None:
+            chunks = chunks_by_slot(self._frozen, earlier.write_id)
+            rows = self._frozen.count_since(earlier.write_id)
         chunks = (encode_objects(chunk, schema, self._allow_pickle) for chunk in chunks)
-        return run_saving(self._hooks.chain, with_progress(chunks, rows, "Saving"))
+        return run_saving(self._chain, with_progress(chunks, rows, "Saving"))
 
 
-def remember_save(storage: Storage, token: str) -> None:
-    """Note that the save with this token holds exactly the rows that the storage holds now."""
-    ledger = storage.ledger
-    ledger.saves[token] = ledger.generation, ledger.newest_write_id
-    if len(ledger.saves) > _REMEMBERED_SAVES:
-        del ledger.saves[next(iter(ledger.saves))]
+def remember_save(storage: Storage, token: str, table: str) -> None:
+    """Note that a table of the save with this token holds exactly the storage's present rows."""
+    saves = storage.ledger.saves
+    saves[token, table] = storage.ledger.generation
+    if len(saves) > _REMEMBERED_SAVES:
+        del saves[next(iter(saves))]

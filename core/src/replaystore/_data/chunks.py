@@ -24,6 +24,12 @@ def concatenate(chunks: Sequence[Columns]) -> Columns:
     return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
 
+def episode_starts(episode: Array, step: Array, last: Array) -> Array:
+    """The rows that do not continue the episode of the row before them."""
+    breaks = last[:-1] | (episode[1:] != episode[:-1]) | (step[1:] != step[:-1] + 1)
+    return np.flatnonzero(np.r_[len(last) > 0, breaks])
+
+
 def field_of(name: str, column: Array) -> Field:
     """Describe a column by its content. An object column holds arrays, or else JSON values."""
     if isinstance(column, np.ndarray) and column.ndim and column.dtype.isnative:

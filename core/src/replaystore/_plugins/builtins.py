@@ -10,6 +10,10 @@ _BUILT_IN = [
     ("writer", "round_robin", "_buffer.writers:RoundRobin", "Overwrites the oldest row"),
     ("writer", "immutable", "_buffer.writers:Immutable", "Refuses every write"),
     ("checkpointer", "native", "_checkpoint.native:Native", "Checksummed and incremental"),
+    ("checkpointer", "flat", "_checkpoint.native:Flat", "native, with the flat hook"),
+    ("checkpointer", "nested", "_checkpoint.native:Nested", "native, with the nested hook"),
+    ("hook", "flat", "_checkpoint.compact:FlatHook", "Stores each observation once"),
+    ("hook", "nested", "_checkpoint.compact:NestedHook", "flat, grouped by episode"),
 ]
 
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Protocol, Self
 import numpy as np
 import torch
 
+from replaystore._checkpoint.parts import Part
 from replaystore._checkpoint.saveable import Saveable
 from replaystore._data.dtypes import Array, Columns
 from replaystore._data.flatten import Flattener
@@ -304,8 +305,8 @@ class BaseStorage(Component, Saveable):
                 self.allocate(schema)
             self.adopt(schema)
 
-    def _saved_storage(self) -> Storage:
-        return self
+    def as_part(self, table: str) -> Part:
+        return Part(table, self, self.hooks)
 
 
 def select_columns(schema: Schema, keys: Sequence[Key] | None) -> tuple[str, ...] | None:

@@ -32,8 +32,8 @@ class Ledger:
     def __init__(self, side_array: Callable[[str, int, Any], Array], capacity: int | None) -> None:
         self._side_array, self._capacity = side_array, capacity
         self.counters = side_array("counters", 8, np.int64).data.cast("B").cast("q")
-        # Saves that share this object's history, as (generation, write id) by token.
-        self.saves: dict[str, tuple[int, int]] = {}
+        # The generation at each (token, table) of a save that this process made or loaded.
+        self.saves: dict[tuple[str, str], int] = {}
         self._allocate(capacity or 1024)
 
     def _allocate(self, size: int) -> None:
@@ -44,6 +44,10 @@ class Ledger:
         """Grow the marks of an unbounded storage."""
         if length > len(self.last):
             self._allocate(max(length, 2 * len(self.last)))
+
+    @property
+    def length(self) -> int:
+        return self.counters[LENGTH]
 
     @property
     def cursor(self) -> int:

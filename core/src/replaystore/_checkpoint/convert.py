@@ -1,0 +1,77 @@
+"""Moves a checkpoint to another format or place."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any
+
+from replaystore._checkpoint.hooks import HookSet
+from replaystore._checkpoint.location import Location, Url
+from replaystore._checkpoint.manifest import Table
+from replaystore._checkpoint.opening import choose_format, open_saved, write_checkpoint
+from replaystore._checkpoint.parts import Part
+from replaystore._checkpoint.restore import read_state, restore
+from replaystore._checkpoint.snapshot import take_snapshot
+from replaystore._plugins.components import build, describe
+from replaystore._plugins.registry import registry
+from replaystore._protocols import Storage
+
+
+def convert(
+    source: Url,
+    target: Url,
+    checkpointer: Any = None,
+    *,
+    version: int | None = None,
+    hooks: Sequence[Any] = (),
+    allow_pickle: bool = False,
+    source_options: Mapping[str, Any] | None = None,
+    target_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> None:
+    """Copy one version of a checkpoint, state included, into another format or place.
+
+    The user's hooks stay in the chain; `hooks` supplies those that are not registered. The rows
+    pass through a temporary `memmap` storage, or through memory if that plugin is absent.
+    Further options go to the checkpointer.
+    """
+    destination = Location.of(target, target_options)
+    writer, given = choose_format(destination, checkpointer, None, options), HookSet()
+    for hook in hooks:
+        given.register(hook, saving=False)
+    with ExitStack() as stack:
+        with open_saved(Location.of(source, source_options), version) as saved:
+            parts, tables = {}, {}
+            for name, table in saved.manifest.tables.items():
+                # No more room than the rows need, with each in its own slot still.
+                size = max(table.length, 1)
+                tables[name] = table.model_copy(
+                    update={"capacity": size, "cursor": table.cursor % size}
+                )
+                parts[name] = Part(
+                    table=name,
+                    storage=stack.enter_context(closing(_staging_storage(table, size))),
+                    hooks=HookSet(chain=given.matching(table.user_hooks)),
+                    members=table.members,
+                    capture=_constant((table.buffer, read_state(saved, name))),
+                    recorded={
+                        key: getattr(table, key) for key in ("storage", "capacity", "cursor")
+                    },
+                )
+            staged = replace(saved, manifest=saved.manifest.model_copy(update={"tables": tables}))
+            restore(parts, staged, allow_pickle=allow_pickle)
+        spec = describe("checkpointer", writer)
+        with take_snapshot(parts, spec, writer.hooks, allow_pickle) as snapshot:
+            write_checkpoint(writer, destination, snapshot)
+
+
+def _constant(value: Any) -> Any:
+    return lambda: value
+
+
+def _staging_storage(table: Table, size: int) -> Storage:
+    name = "memmap" if "memmap" in registry().names("storage") else "tensor"
+    if table.row_schema and any(f.kind == "object" for f in table.row_schema.fields.values()):
+        name = "list"
+    storage: Storage = build("storage", name, Storage, capacity=size)
+    return storage

@@ -1,0 +1,35 @@
+"""One storage's share of a save or load. An ensemble has a part for each member."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from replaystore._checkpoint.hooks import HookSet
+from replaystore._checkpoint.manifest import BufferRecord
+from replaystore._data.dtypes import Array
+from replaystore._protocols import Storage
+
+
+@dataclass(frozen=True)
+class Resume:
+    """What a buffer needs to carry on once the rows are loaded."""
+
+    record: BufferRecord
+    state: dict[str, Any]
+    relocate: Callable[[Array], Array]
+    continue_episodes: bool
+
+
+@dataclass(frozen=True)
+class Part:
+    """`capture` and `resume` run with the storage locked. `prepare` may refuse a load."""
+
+    table: str
+    storage: Storage
+    hooks: HookSet
+    members: list[str] = field(default_factory=list)
+    capture: Callable[[], tuple[BufferRecord | None, Any]] = lambda: (None, None)
+    prepare: Callable[[BufferRecord | None, bool], None] = lambda *_: None
+    resume: Callable[[Resume], None] = lambda _: None
+    #: Fields of the table's record to state instead of the storage's own.
+    recorded: Mapping[str, Any] = field(default_factory=dict)
