@@ -1,0 +1,40 @@
+"""The Python in the manual runs as it is written."""
+
+import doctest
+import re
+from pathlib import Path
+
+import pytest
+from support import run_python
+
+import replaystore as rs
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def code_in(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if code_in(page)], ids=lambda page: page.name
+)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_python(code_in(page)).returncode == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_buffers_docstring_runs():
+    (example,) = [test for test in doctest.DocTestFinder().find(rs.ReplayBuffer) if test.examples]
+    assert doctest.DocTestRunner().run(example).failed == 0
+
+
+def test_every_public_name_exists():
+    assert all(getattr(rs, name) is not None for name in rs.__all__)
