@@ -1,5 +1,10 @@
+import os
 import subprocess
+import sys
+import uuid
+from typing import NamedTuple
 
+import fsspec
 import pytest
 import torch
 
@@ -25,3 +30,55 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr("replaystore._checkpoint.chunking.CHUNK_BYTES", 2048)
     monkeypatch.setattr("replaystore._checkpoint.chunking._WINDOW", 200)
     monkeypatch.setattr("replaystore._storage.frozen._BLOCK_BYTES", 256)
+
+
+_S3_SERVER = """
+import logging, sys
+from moto.server import ThreadedMotoServer
+
+logging.getLogger("werkzeug").setLevel(logging.ERROR)
+server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+server.start()
+print(server.get_host_and_port()[1], flush=True)
+sys.stdin.read()  # Which returns when the tests end, however they do.
+"""
+
+
+class S3(NamedTuple):
+    url: str
+    storage_options: dict
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    command = [sys.executable, "-c", _S3_SERVER]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        yield f"http://127.0.0.1:{int(server.stdout.readline())}"
+        server.kill()  # Forked children may still hold its pipe.
+
+
+@pytest.fixture
+def s3(s3_endpoint, monkeypatch):
+    """An unused URL in a new bucket of a real S3 server on loopback, and the options to reach it.
+
+    The environment points there too, with other keys, so a call that loses its `storage_options`
+    still reaches nothing else.
+    """
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "FSSPEC_")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    for name, value in {
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ENDPOINT_URL": s3_endpoint,
+        "AWS_ACCESS_KEY_ID": "environment",
+        "AWS_SECRET_ACCESS_KEY": "environment",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "NO_PROXY": "*",
+    }.items():
+        monkeypatch.setenv(name, value)
+    options = {"key": "dummy-key", "secret": "dummy-secret", "endpoint_url": s3_endpoint}
+    bucket, client = f"test-{uuid.uuid4().hex}", fsspec.filesystem("s3", **options)
+    client.mkdir(bucket)
+    return S3(f"s3://{bucket}/run", options)
