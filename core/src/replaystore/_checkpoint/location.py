@@ -91,7 +91,7 @@ class Location:
         if size is None:
             raise FileNotFoundError(str(self))
         with self._remote() as fs:
-            return bytes(fs.cat_file(self.path, 0, min(size, limit))) if size else b""
+            return bytes(fs.cat_file(self.path, start=0, end=min(size, limit))) if size else b""
 
     def write(self, parts: Iterable[Any]) -> None:
         """Write the file, and return once its content is durable."""
