@@ -11,7 +11,7 @@ from torch import Tensor
 
 from replaystore._data import containers
 from replaystore._data.dtypes import Array, Columns
-from replaystore._data.leaves import Batch, LeafConverter, leading_shape
+from replaystore._data.leaves import Batch, LeafConverter, leading_shape, split
 from replaystore._data.names import BARE, Path, as_key, column_name
 from replaystore._data.schema import Branch, Field, Leaf, Schema
 from replaystore._data.tensors import on_host
@@ -52,7 +52,7 @@ class Flattener:
     def _is_batch_of_columns(self, items: list[Any]) -> bool:
         """Rows that are lists come back as one list of columns, which can be written again."""
         rows_are_lists = self.schema.tree.type == "list"
-        return rows_are_lists and bool(items) and not isinstance(items[0], list | tuple)
+        return rows_are_lists and not all(isinstance(item, list) for item in items)
 
     def _batch_shape(self, data: Any, dims: int) -> Batch:
         if type(data) is TensorDict or containers.container_type(data) in containers.TENSORDICTS:
@@ -88,7 +88,13 @@ class _BranchPlan:
         self._keys = [child.key for child in branch.children]
         self._branches: dict[str | int, _BranchPlan] = {}
         self._leaves: list[tuple[str | int, str, Field, LeafConverter]] = []
-        self._keep_device = keep_device
+        self._keep_device, self._batch_shape = keep_device, branch.batch_shape
+        # Values that must hold an entry for each position of a TensorDict's own batch.
+        self._batched_values = [
+            (column_name((*path, child.key)), (*path, child.key))
+            for child in branch.children
+            if child.type == "value" and branch.batch_shape
+        ]
         self._steps: dict[Batch, list[_Step]] = {}
         for child in branch.children:
             inner = (*path, child.key)
@@ -141,6 +147,9 @@ class _BranchPlan:
                     columns[name] = array[None]
             for key, branch in self._branches.items():
                 branch.collect(items[key], batch, columns)
+            for name, path in self._batched_values:
+                for value in columns[name]:
+                    split(value, self._batch_shape, path)
         except KeyError:
             raise self._mismatch(items) from None
 

@@ -3,7 +3,7 @@
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
@@ -18,11 +18,11 @@ from replaystore._data.rebuild import Builder, make_builder
 from replaystore._data.schema import Schema
 from replaystore._errors import CorruptionError, EmptyError, StorageError, failing_as
 from replaystore._forking import watch_forks
-from replaystore._plugins.components import Component, build
+from replaystore._plugins.components import Component, build, places
 from replaystore._protocols import Storage
 from replaystore._storage import indexing
 from replaystore._storage.frozen import FrozenRows
-from replaystore._storage.ledger import LENGTH, Ledger, Write
+from replaystore._storage.ledger import LEDGER_ARRAYS, LENGTH, Ledger, Write
 from replaystore._storage.options import StorageOptions
 from replaystore._storage.stream import DONE_KEY, Stream, assign_rows
 
@@ -84,6 +84,9 @@ class BaseStorage(Component, Saveable):
 
     def open(self) -> None:
         """Connect to wherever the rows live. It runs once `options` is set."""
+
+    def deallocate(self) -> None:
+        """Undo `allocate`, if the schema would otherwise outlast this object."""
 
     def side_array(self, name: str, size: int, dtype: Any) -> Array:
         """A named array of zeros that lasts, and is shared, exactly as the rows are.
@@ -177,6 +180,36 @@ class BaseStorage(Component, Saveable):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickling copies the rows, unless the backend overrides this to share them."""
+        if places(self):
+            raise TypeError(f"A {type(self).__name__} with a path cannot be copied. Use save().")
+        with self.lock:
+            self._check_usable()
+            length = self.ledger.length
+            return {
+                "options": self.options.model_dump(exclude_unset=True),
+                "hooks": self.hooks,
+                "schema": self._schema,
+                "columns": self.read(np.arange(length), self._names) if length else {},
+                "ledger": self.ledger.copy_out(),
+                "side_arrays": {
+                    name: array.copy()
+                    for name, array in self._side_arrays.items()
+                    if name not in LEDGER_ARRAYS
+                },
+            }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        type(self).__init__(self, **state["options"])
+        self.hooks = state["hooks"]
+        with self.replacing(state["schema"]):
+            self.ledger.copy_in(*state["ledger"])
+            for name, array in state["side_arrays"].items():
+                self.side_array(name, len(array), array.dtype)[:] = array
+            if state["columns"]:
+                self.write(np.arange(self.ledger.length), state["columns"])
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self)}/{self.capacity} rows, {list(self._names)})"
 
@@ -218,6 +251,7 @@ class BaseStorage(Component, Saveable):
                     continue
                 if not len(write.slots):
                     self.ledger.publish(write)
+                    self.ledger.note(write)
                     return write
                 if self._frozen is not None and not self._frozen.preserve(write.slots):
                     wait: Callable[[], None] | None = self._frozen.wait
@@ -243,6 +277,8 @@ class BaseStorage(Component, Saveable):
                 else:
                     self._salvage(write, interrupted=not isinstance(error, Exception))
                 raise
+        if write.where is write.slots:
+            self.ledger.note(write)
         if self._torn:
             self._torn.difference_update(write.slots.tolist())
 
@@ -289,21 +325,23 @@ class BaseStorage(Component, Saveable):
             if self._closed:
                 self._check_usable()
             with self.holding_other_writers(), self.lock:
-                self._reset(schema or self._schema)
+                before = self._schema
                 try:
+                    self._reset(schema or before)
                     yield
                 except BaseException:
-                    self.ledger.restart()
+                    with suppress(StorageError):
+                        self._reset(before)
                     raise
 
     def _reset(self, schema: Schema | None) -> None:
-        self.ledger.restart()
+        # Write ids go on counting, so that a batch from before cannot pass for a current one.
+        self.ledger.restart(write_id=self.ledger.newest_write_id)
         self._torn.clear()
         self.adopt(None)
-        if schema is not None:
-            with failing_as(f"allocate {self.capacity} rows in {type(self).__name__}"):
-                self.allocate(schema)
-            self.adopt(schema)
+        with failing_as(f"allocate {self.capacity} rows in {type(self).__name__}"):
+            self.deallocate() if schema is None else self.allocate(schema)
+        self.adopt(schema)
 
     def as_part(self, table: str) -> Part:
         return Part(table, self, self.hooks)

@@ -1,7 +1,9 @@
 """Bookkeeping that lives beside the rows."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from weakref import WeakMethod
 
 import numpy as np
 
@@ -9,6 +11,8 @@ from replaystore._data.dtypes import Array, Columns
 
 LENGTH, CURSOR, WRITE_ID, ADDED, SCATTERED, GENERATION = range(6)
 MARKS = {"write_id": np.int64, "episode": np.int64, "step": np.int64, "last": np.bool_}
+LEDGER_ARRAYS = ("counters", *MARKS)
+_MOST_NOTED_SLOTS = 1 << 16
 
 
 class Write(NamedTuple):
@@ -20,6 +24,7 @@ class Write(NamedTuple):
     marks: tuple[Any, Any, Any, Any]
     counters: tuple[int, int, int, int, int]
     placed: Array  # The slot of each row that the caller gave.
+    ids: int  # How many write ids it uses up.
 
 
 class Ledger:
@@ -30,14 +35,17 @@ class Ledger:
     """
 
     def __init__(self, side_array: Callable[[str, int, Any], Array], capacity: int | None) -> None:
-        self._side_array, self._capacity = side_array, capacity
+        # Weakly, so that dropping a storage frees its rows without waiting for a collection.
+        self._side_array, self._capacity = WeakMethod(side_array), capacity
+        self._own_scatters: deque[tuple[int, int, int, Array]] = deque(maxlen=16)
         self.counters = side_array("counters", 8, np.int64).data.cast("B").cast("q")
         # The generation at each (token, table) of a save that this process made or loaded.
         self.saves: dict[tuple[str, str], int] = {}
         self._allocate(capacity or 1024)
 
     def _allocate(self, size: int) -> None:
-        self.marks = {name: self._side_array(name, size, dtype) for name, dtype in MARKS.items()}
+        side_array: Any = self._side_array()
+        self.marks: Columns = {name: side_array(name, size, dtype) for name, dtype in MARKS.items()}
         self.write_id, self.episode, self.step, self.last = self.marks.values()
 
     def reserve(self, length: int) -> None:
@@ -72,10 +80,24 @@ class Ledger:
         """The slots written after `write_id` in this generation, in no particular order."""
         length, cursor, newest, _, scattered = self.counters[:GENERATION]
         count = newest - write_id
-        if write_id < scattered or count >= length:
-            return np.flatnonzero(self.write_id[:length] > write_id)
-        slots = np.arange(cursor - count, cursor)
-        return slots % length if count > cursor else slots
+        if write_id >= scattered and count < length:
+            slots = np.arange(cursor - count, cursor)
+            return slots % length if count > cursor else slots
+        pieces = []
+        for generation, before, after, slots in reversed(self._own_scatters):
+            if generation != self.generation or after != newest:
+                break
+            pieces.append(slots)
+            if before == write_id:
+                return np.unique(np.concatenate(pieces))
+            newest = before
+        return np.flatnonzero(self.write_id[:length] > write_id)
+
+    def note(self, write: Write) -> None:
+        """Remember a finished write outside ring order, to spare `changed_since` a scan."""
+        if len(write.slots) <= _MOST_NOTED_SLOTS:
+            after = write.counters[WRITE_ID]
+            self._own_scatters.append((self.generation, after - write.ids, after, write.slots))
 
     def publish(self, write: Write) -> None:
         counters, where = self.counters, write.where
@@ -88,6 +110,15 @@ class Ledger:
         counters[ADDED] = added
         counters[SCATTERED] = scattered
         counters[LENGTH] = length
+
+    def copy_out(self) -> tuple[Array, Columns]:
+        return np.array(self.counters), {n: m[: self.length].copy() for n, m in self.marks.items()}
+
+    def copy_in(self, counters: Array, marks: Columns) -> None:
+        self.reserve(int(counters[LENGTH]))
+        for name, column in marks.items():
+            self.marks[name][: len(column)] = column
+        np.asarray(self.counters)[:] = counters
 
     def restart(self, length: int = 0, cursor: int = 0, write_id: int = 0, added: int = 0) -> None:
         """Begin a new generation. The length goes last, so a kill in between leaves no rows."""

@@ -93,7 +93,9 @@ class Stream:
                 counters[SCATTERED],
             )
             where = cursor if count == 1 and self._num_envs is None else slice(cursor, stop)
-            return tuple.__new__(Write, (slots, columns, where, marks, totals, slots))  # Quicker.
+            return tuple.__new__(
+                Write, (slots, columns, where, marks, totals, slots, count)
+            )  # Quicker.
         return self._scatter(storage, np.asarray(places, np.int64), columns, marks, count)
 
     def _scatter(
@@ -106,7 +108,7 @@ class Stream:
         ring = storage.ledger.cursor + np.arange(count)
         in_order = np.array_equal(placed, ring % storage.capacity if storage.capacity else ring)
         totals = _totals(storage, slots, count, count, in_order)
-        return Write(slots, take(columns, rows), slots, kept, totals, placed)  # type: ignore[arg-type]
+        return Write(slots, take(columns, rows), slots, kept, totals, placed, count)  # type: ignore[arg-type]
 
     def assign(
         self, storage: Storage, schema: Schema, columns: Columns, batch: tuple[int, ...], to: Array
@@ -132,7 +134,7 @@ class Stream:
             ends,
         )
         totals = _totals(storage, slots, len(slots), len(slots) - len(live), not len(live))
-        return Write(slots, columns, slots, marks, totals, to)
+        return Write(slots, columns, slots, marks, totals, to, len(slots))
 
     def _ends(self, columns: Columns, count: int) -> Array:
         if self._done_name is None or not count:

@@ -21,15 +21,20 @@ def create(path: Path, size: int) -> None:
         raise OSError(errno.ENOSPC, f"{path} needs {size:,} bytes, and {free:,} are free")
     draft = _draft(path)
     try:
-        with draft.open("wb") as file:
-            if size and hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(file.fileno(), 0, size)
-            else:
-                for start in range(0, size, 1 << 20):
-                    file.write(bytes(min(1 << 20, size - start)))
+        draft.unlink(missing_ok=True)
+        grow(draft, size)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def grow(path: Path, size: int) -> None:
+    with path.open("ab") as file:
+        if size and hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), 0, size)
+        else:
+            for start in range(file.tell(), size, 1 << 20):
+                file.write(bytes(min(1 << 20, size - start)))
 
 
 def replace(path: Path, content: bytes) -> None:
@@ -43,12 +48,17 @@ def _draft(path: Path) -> Path:
 
 
 def map_array(
-    path: Path, dtype: np.dtype[Any], shape: tuple[int, ...], scattered: bool = False
+    path: Path,
+    dtype: np.dtype[Any],
+    shape: tuple[int, ...],
+    scattered: bool = False,
+    exact: bool = True,
 ) -> NDArray[Any]:
-    """Map a file that must have exactly this size. The mapping lasts as long as the array."""
+    """Map a file of this size, or a longer one unless `exact`. The mapping lasts as long as the array."""
     size = math.prod(shape) * dtype.itemsize
     with open_existing(path) as file:
-        if (found := os.fstat(file.fileno()).st_size) != size:
+        found = os.fstat(file.fileno()).st_size
+        if found < size or (exact and found > size):
             raise rs.CorruptionError(f"{path} has {found:,} bytes, but should have {size:,}.")
         if not size:
             return np.zeros(shape, dtype)

@@ -21,12 +21,15 @@ PRIVATE = ".replaystore"
 
 
 class Contents(pydantic.BaseModel, extra="forbid", frozen=True):
-    """`ready` is false while the files of `row_schema` are being made or removed."""
+    """`ready` is false while the files of `row_schema` are being made or removed.
+
+    `side_arrays` gives the length of each array beside the rows.
+    """
 
     capacity: rs.Count
     row_schema: rs.Schema | None = None
     ready: bool = False
-    side_arrays: list[str] = []
+    side_arrays: dict[str, pydantic.NonNegativeInt] = {}
 
 
 class Folder:
@@ -77,8 +80,12 @@ class Folder:
         path, known = self.private / f"{name}.array", self.contents().side_arrays
         if name not in known:
             files.create(path, size * dtype.itemsize)
-            self.update(side_arrays=[*known, name])
-        return files.map_array(path, dtype, (size,))
+        elif size > known[name]:
+            files.map_array(path, dtype, (known[name],), exact=False)  # It must be whole first.
+            files.grow(path, size * dtype.itemsize)
+        if size > known.get(name, -1):
+            self.update(side_arrays=(known := known | {name: size}))
+        return files.map_array(path, dtype, (known[name],), exact=False)
 
     def create_columns(self, schema: rs.Schema, capacity: int) -> None:
         layout = _layout(schema, capacity)

@@ -121,6 +121,10 @@ class MemmapStorage(rs.BaseStorage):
             raise
         self._map()
 
+    def deallocate(self) -> None:
+        self._control[_FILES] += 1
+        self._remove_rows()
+
     def _remove_rows(self) -> None:
         self._columns, self._heap = {}, None
         self.journal.cover([])
@@ -161,7 +165,7 @@ class MemmapStorage(rs.BaseStorage):
         self._catch_up()
 
     def side_array(self, name: str, size: int, dtype: Any) -> NDArray[Any]:
-        if name not in self._arrays or len(self._arrays[name]) != size:
+        if name not in self._arrays or len(self._arrays[name]) < size:
             with self.lock:
                 self._arrays[name] = self._folder.side_array(name, size, np.dtype(dtype))
         return self._arrays[name]
@@ -190,6 +194,15 @@ class MemmapStorage(rs.BaseStorage):
         self._gate.abandon()
         self.lock = lock
         lock.after_fork()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process opens the same folder, and so shares the rows."""
+        options = self.options.model_dump(exclude_unset=True, exclude={"capacity"})
+        return {"options": options | {"path": self.path}, "hooks": self.hooks}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        MemmapStorage.__init__(self, **state["options"])
+        self.hooks = state["hooks"]
 
     def close(self) -> None:
         try:
