@@ -2,6 +2,7 @@
 
 from replaystore._checkpoint.catalog import File
 from replaystore._checkpoint.chunk_file import Block, decode_column, encode_column
+from replaystore._checkpoint.compact import NestedHook
 from replaystore._checkpoint.document import checksum, dump_document, parse_document
 from replaystore._checkpoint.folder import FolderCheckpointer, read_file
 from replaystore._checkpoint.location import Location
@@ -14,6 +15,7 @@ __all__ = [
     "FolderCheckpointer",
     "Location",
     "Manifest",
+    "NestedHook",
     "Saved",
     "Snapshot",
     "checksum",

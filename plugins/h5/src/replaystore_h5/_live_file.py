@@ -1,0 +1,223 @@
+"""A storage's file from opening to sealing. Its header says whether it can be trusted."""
+
+import errno
+import mmap
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import replaystore as rs
+from replaystore.formats import Location, checksum
+from replaystore_h5 import _datasets as datasets
+from replaystore_h5._channels import Sink, uninterrupted
+from replaystore_h5._columns import ChunkedColumn, LiveColumn, MappedColumn, VaryingColumn, form_of
+from replaystore_h5._datasets import DatasetOptions
+from replaystore_h5._locks import claim, reserve, unlock
+from replaystore_h5._places import local_sealed
+from replaystore_h5._seal import HEADER_BYTES, Header, Record, seal, title_of, write_header
+
+_CACHE = (1 << 20, 521)
+# Reading one row decompresses its whole chunk.
+_CHUNK_BYTES, _SMALL_CHUNK_BYTES = 1 << 20, 8 << 10
+
+
+class Contents(Record):
+    """`columns` and `side_arrays` give the path of each one's dataset."""
+
+    capacity: rs.Count
+    row_schema: rs.Schema | None
+    columns: dict[str, str]
+    side_arrays: dict[str, str]
+
+
+class LiveFile:
+    """Nothing on disk changes before `begin`. With no path, the file has no name and no seal."""
+
+    def __init__(self, path: Path | None, capacity: int | None) -> None:
+        self.name = str(path or "The temporary h5 file")
+        self.schema: rs.Schema | None = None
+        self.columns: dict[str, LiveColumn] = {}
+        self.side_arrays: rs.Columns = {}
+        self.all_mapped = self.broken = self._begun = self._released = False
+        self._path, self._owner = path, os.getpid()
+        self._file: Any = None
+        self._paths: dict[str, str] = {}
+        self._side_paths: dict[str, str] = {}
+        self._manifest: tuple[int, int] | None = None
+        self._state_on_disk: str | None = None
+        self._descriptor = claim(path, may_create=capacity is not None)
+        try:
+            if os.fstat(self._descriptor).st_size or capacity is None:
+                self._reopen(capacity)
+            else:
+                self.capacity = capacity
+                self._start_afresh()
+        except BaseException:
+            self.release()
+            raise
+
+    def _reopen(self, capacity: int | None) -> None:
+        start = os.pread(self._descriptor, HEADER_BYTES, 0)
+        if title_of(start) is None and b'"replaystore_format"' not in start:
+            raise rs.ConfigError(f"{self.name} is not an h5 storage's file. Choose another path.")
+        sealed = local_sealed(self._descriptor, self.name, "storage")
+        contents = sealed.manifest(Contents)
+        if capacity not in (None, contents.capacity):
+            raise rs.ConfigError(
+                f"{self.name} has capacity {contents.capacity}, not {capacity}. Omit capacity to "
+                "reopen it, or choose another path."
+            )
+        sealed.check_the_rest()
+        self.capacity, self._side_paths = contents.capacity, dict(contents.side_arrays)
+        self._sink = Sink(self._descriptor, sealed.header.end)
+        with self.calling():
+            self._file = datasets.open_file(self._sink, "r+", *_CACHE)
+            paths = self._side_paths.values()
+            found = [datasets.open_vetted(self._file, path, None, None) for path in paths]
+            datasets.check_size(found, sealed.size)
+            if any(each.dtype.hasobject or each.ndim != 1 for each in found):
+                raise ValueError("a side array is not a plain vector")
+            if max(map(len, found), default=0) < self.capacity:
+                raise ValueError("it claims an absurd capacity")
+            arrays = [datasets.read_rows(each, 0, len(each)) for each in found]
+            self.side_arrays = dict(zip(self._side_paths, arrays, strict=True))
+            if contents.row_schema is not None:
+                self._attach(contents.row_schema, contents.columns)
+        self._state_on_disk = self._state()
+
+    def _start_afresh(self) -> None:
+        with uninterrupted():
+            self._close_library()
+            self.schema, self._paths, self._side_paths = None, {}, {}
+            self._sink = Sink(self._descriptor)
+            if self._begun:
+                os.ftruncate(self._descriptor, HEADER_BYTES)
+            self._file = datasets.open_file(self._sink, "w", *_CACHE)
+            self.broken = False
+
+    def _attach(self, schema: rs.Schema, paths: dict[str, str]) -> None:
+        mapping = mmap.mmap(self._descriptor, self._sink.size)
+        for name, field in schema.fields.items():
+            dtype, shape = form_of(field)
+            dataset = datasets.open_vetted(self._file, paths[name], dtype, (self.capacity, *shape))
+            if MappedColumn.suits(field, dataset):
+                self.columns[name] = MappedColumn(field, dataset, mapping)
+            else:
+                kind = ChunkedColumn if field.kind == "tensor" else VaryingColumn
+                self.columns[name] = kind(field, dataset)
+        self.schema, self._paths = schema, paths
+        self.all_mapped = all(type(column) is MappedColumn for column in self.columns.values())
+
+    def check(self) -> None:
+        if os.getpid() != self._owner:
+            raise rs.StorageError(
+                f"{self.name} belongs to process {self._owner}, and a forked child cannot use it. "
+                "The 'memmap' storage is shared between processes."
+            )
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        """Use libhdf5. It may have dropped cached rows if it fails, so that is final."""
+        with uninterrupted(), datasets.blaming(self.name):
+            try:
+                yield
+            except MemoryError:  # A batch that is too large, unless writes were being held.
+                self.broken |= self._begun and self._sink.holding
+                raise
+            except BaseException:
+                self.broken = True
+                raise
+
+    def begin(self) -> None:
+        """Get ready to write, or raise OSError if the disk has no room for earlier writes."""
+        if not self._begun:
+            self._state_on_disk = None
+            if self._path is not None:
+                write_header(self._descriptor, "storage", Header())
+            self._begun = True
+        if self._sink.holding:
+            self._sink.drain()
+
+    def empty(self) -> None:
+        """Discard the columns. The side arrays are in memory, and stay."""
+        if not self._begun:
+            self.begin()
+        self._start_afresh()
+
+    def allocate(self, schema: rs.Schema, options: DatasetOptions) -> None:
+        self.empty()
+        fixed = sum(field.row_bytes for field in schema.fields.values() if field.kind == "tensor")
+        needed = 0 if options.compression else fixed * self.capacity
+        free = shutil.disk_usage(self._path or tempfile.gettempdir()).free
+        if needed > free:
+            raise OSError(errno.ENOSPC, f"{self.name} needs {needed:,} bytes; {free:,} are free")
+        with self.calling():
+            paths = {name: self._create(name, f, options) for name, f in schema.fields.items()}
+            self._file.flush()
+        try:
+            reserve(self._descriptor, self._sink.settle())
+        except OSError:
+            self.empty()
+            raise
+        with self.calling():
+            self._attach(schema, paths)
+
+    def _create(self, name: str, field: rs.Field, options: DatasetOptions) -> str:
+        small = options.compression or field.kind != "tensor"
+        size = options.chunk_bytes or (_SMALL_CHUNK_BYTES if small else _CHUNK_BYTES)
+        dataset = datasets.create(self._file, name, form_of(field), options, size, self.capacity)
+        return str(dataset.name)
+
+    def _state(self) -> str:
+        arrays = self.side_arrays
+        return checksum(ascii([(n, a.shape) for n, a in arrays.items()]).encode(), *arrays.values())
+
+    def finish(self) -> None:
+        """Seal a named file that has changed. If that fails, it may be tried again."""
+        if self._released or self._path is None or os.getpid() != self._owner:
+            return
+        if self._manifest is None:
+            if self._state_on_disk == self._state():
+                return
+            with self.calling():
+                self._store_side_arrays()
+                contents = Contents(
+                    capacity=self.capacity,
+                    row_schema=self.schema,
+                    columns=self._paths,
+                    side_arrays=self._side_paths,
+                )
+                manifest = datasets.write_manifest(self._file, contents)
+                self.columns = {}
+                self._file.close()
+                self._manifest = manifest
+        self.begin()
+        seal(self._descriptor, "storage", self._sink.settle(), self._manifest)
+        Location.of(self._path).parent.sync()
+
+    def _store_side_arrays(self) -> None:
+        for name, array in self.side_arrays.items():
+            path = self._side_paths.get(name) or datasets.free_path(self._file, f"@side/{name}")
+            if path in self._file and self._file[path].shape != array.shape:
+                del self._file[path]
+            dataset = self._file.require_dataset(path, array.shape, array.dtype)
+            datasets.write_rows(dataset, 0, array)
+            self._side_paths[name] = path
+
+    def _close_library(self) -> None:
+        self.columns = {}
+        if self._file is not None:
+            with uninterrupted(), suppress(Exception):  # Its content is given up in any case.
+                self._file.close()
+            self._file = None
+
+    def release(self) -> None:
+        if not self._released:
+            self._released = True
+            self._close_library()
+            # A forked child shares the lock, and must leave it to its parent.
+            (unlock if os.getpid() == self._owner else os.close)(self._descriptor)

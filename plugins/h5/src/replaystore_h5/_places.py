@@ -1,0 +1,157 @@
+"""Where a file is, who may write it, and how a new one takes the place of the last."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import replaystore as rs
+from replaystore.formats import Location, checksum
+from replaystore_h5._locks import lock, unlock
+from replaystore_h5._seal import FORMAT_VERSION, HEADER_BYTES, Kind, Sealed, title_of
+
+_SUFFIXES = (".h5", ".hdf5")
+# Object stores show an upload only once it is complete.
+_ATOMIC_PROTOCOLS = {"s3", "s3a", "gs", "gcs", "abfs", "az"}
+
+
+def has_suffix(location: Location) -> bool:
+    return location.name.lower().endswith(_SUFFIXES)
+
+
+def file_at(location: Location, kind: Kind) -> Location:
+    """The location itself if it is a file, or is named like one; otherwise a file inside it."""
+    is_folder = location.local.is_dir if location.local else location.listing
+    if location.size() is not None or (has_suffix(location) and not is_folder()):
+        return location
+    return location / f"{kind}.h5"
+
+
+def standby_of(file: Location) -> Location | None:
+    """Where a whole copy waits while the file is replaced, on stores that write in place."""
+    protocol = file.fs.protocol
+    if file.local or _ATOMIC_PROTOCOLS & ({protocol} if isinstance(protocol, str) else {*protocol}):
+        return None
+    return file.parent / f"{file.name}.next"
+
+
+def local_sealed(descriptor: int, name: str, kind: Kind) -> Sealed:
+    size = os.fstat(descriptor).st_size
+    return Sealed(name, kind, size, lambda offset, count: os.pread(descriptor, count, offset))
+
+
+def _remote_sealed(file: Location) -> Sealed:
+    def fetch(offset: int, count: int) -> bytes:
+        try:
+            return file.read(count, offset)
+        except OSError as error:  # Which is not damage, and must not be reported as such.
+            raise rs.StorageError(f"Cannot read {file}: {error}") from error
+
+    size = file.size()
+    if size is None:
+        raise rs.CheckpointNotFoundError(f"There is no checkpoint at {file}.")
+    return Sealed(str(file), "checkpoint", size, fetch)
+
+
+def _whole(file: Location | None) -> Sealed | None:
+    with suppress(rs.CorruptionError, rs.CheckpointNotFoundError):
+        return None if file is None else _remote_sealed(file)
+    return None
+
+
+def standby_in_force(file: Location) -> Sealed | None:
+    """The standby copy, if it is whole and the upload of the file itself broke off."""
+    standby = _whole(standby_of(file))
+    return standby if standby and not _whole(file) and not _obstacle(file) else None
+
+
+@contextmanager
+def reading(file: Location) -> Iterator[Sealed]:
+    if file.local:
+        with file.local.open("rb", buffering=0) as handle:  # Outlasts a rename by the next save.
+            yield local_sealed(handle.fileno(), str(file), "checkpoint")
+        return
+    sealed = standby_in_force(file) or _remote_sealed(file)
+    try:
+        yield sealed
+    except rs.CorruptionError as error:
+        if (current := _whole(file)) and current.header != sealed.header:
+            raise rs.CheckpointNotFoundError(
+                f"A newer save replaced {file} while it was being read. Load again."
+            ) from error
+        raise
+
+
+def _obstacle(file: Location) -> str | None:
+    """Why what is at this place must not be overwritten."""
+    size = file.size()
+    if size is None and file.local and file.local.exists():
+        return "it is not a regular file"
+    start = file.read(HEADER_BYTES) if size else b""
+    title = title_of(start)
+    if title is None:
+        # An empty file, or an upload that broke off within its first line, holds nothing.
+        return (
+            None if b"replaystore h5 checkpoint 1".startswith(start) else "it is not a checkpoint"
+        )
+    if title[1] > FORMAT_VERSION:
+        return f"it has the newer format version {title[1]}"
+    return None if title[0] == "checkpoint" else "it is a storage, not a checkpoint"
+
+
+def _refuse_obstacles(file: Location) -> None:
+    for place in filter(None, (file, standby_of(file))):
+        if reason := _obstacle(place):
+            raise rs.StorageError(
+                f"Cannot save over {place}: {reason}. Choose another name, or delete it first."
+            )
+
+
+@contextmanager
+def replacing(file: Location) -> Iterator[int]:
+    """Give an empty local draft, which replaces the file if the block ends well.
+
+    The draft is its own lock, and has a fixed name so that the next save reuses any debris.
+    """
+    if file.local:
+        file = Location.of(file.local.resolve())
+        draft, mode = Path((file.parent / f".{file.name}.draft").path), 0o666
+    else:
+        name = f"replaystore-{os.getuid()}-{checksum(ascii(str(file)).encode())}.draft"
+        draft, mode = Path(tempfile.gettempdir(), name), 0o600
+    _refuse_obstacles(file)
+    file.parent.make_folder()
+    descriptor = lock(draft, os.O_CREAT | os.O_NOFOLLOW, mode)
+    if descriptor is None:
+        raise rs.StorageError(
+            f"Another save to {file} is in progress. Wait for it, or save elsewhere."
+        )
+    try:
+        if not file.local and os.fstat(descriptor).st_uid != os.geteuid():
+            raise rs.StorageError(f"{draft} is another user's. Set TMPDIR to a folder of your own.")
+        os.ftruncate(descriptor, 0)
+        with suppress(OSError):
+            if file.local:
+                os.fchmod(descriptor, file.local.stat().st_mode | 0o600)
+        yield descriptor
+        _refuse_obstacles(file)  # A long save leaves time for one to appear.
+        if file.local:
+            draft.replace(file.local)
+            file.parent.sync()
+        else:
+            _upload(draft, file)
+    finally:
+        with suppress(OSError):  # After the rename, the name may already be the next saver's.
+            if os.path.samestat(os.fstat(descriptor), draft.stat()):
+                draft.unlink()
+        unlock(descriptor)
+
+
+def _upload(draft: Path, file: Location) -> None:
+    standby = standby_of(file)
+    if standby is not None and standby_in_force(file) is None:
+        standby.upload(draft)
+    file.upload(draft)
+    if standby is not None:
+        standby.remove()

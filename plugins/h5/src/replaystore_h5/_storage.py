@@ -1,0 +1,176 @@
+"""The `h5` storage."""
+
+import atexit
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pydantic
+
+import replaystore as rs
+from replaystore.formats import Location
+from replaystore_h5._datasets import Array, DatasetOptions
+from replaystore_h5._live_file import LiveFile
+from replaystore_h5._places import file_at
+
+_NO_SLOTS = np.empty(0, np.int64)
+_storages: "weakref.WeakSet[H5Storage]" = weakref.WeakSet()
+
+
+class H5Storage(rs.BaseStorage):
+    """Rows in one HDF5 file, which one process uses at a time.
+
+    A file that was closed is reopened; one that was written and not closed is refused. Without
+    `path` the file is temporary.
+    """
+
+    class Options(rs.StorageOptions, DatasetOptions):
+        capacity: rs.Count | None = None  # type: ignore[assignment]
+        path: rs.LocalPath | None = None
+
+        @pydantic.model_validator(mode="after")
+        def _has_a_size(self) -> Self:
+            if not (self.capacity or self.path):
+                raise ValueError("give 'capacity', or the 'path' of a file to reopen")
+            return self
+
+    def __init__(self, **options: Any) -> None:
+        try:
+            super().__init__(**options)
+            self._resume()
+        except BaseException:
+            if hasattr(self, "_file"):
+                self._file.release()
+            raise
+        _storages.add(self)
+        self._ready = True
+
+    def open(self) -> None:
+        given = self.options.path
+        path = given and Path(file_at(Location.of(given), "storage").path)
+        self._file = LiveFile(path, self.options.capacity)
+        self.capacity = self._file.capacity
+        self._whole: bool | None = None
+
+    def _resume(self) -> None:
+        file, stored, cursor = self._file, self._file.schema, self.ledger.cursor
+        full = len(self) == file.capacity
+        if not 0 <= len(self) <= (file.capacity if stored else 0) or not (
+            0 <= cursor < len(self) if full else cursor == len(self)
+        ):
+            raise rs.CorruptionError(f"{file.name} is not valid: its counters contradict.")
+        if stored is None:
+            return
+        schema = self.adapt(stored)
+        for name, field in schema.fields.items():
+            if field.model_copy(update={"round": stored.fields[name].round}) != stored.fields[name]:
+                raise rs.SchemaError(
+                    f"schema= contradicts {file.name}, where {name!r} has {stored.fields[name]}. "
+                    "Drop the override, or choose another path."
+                )
+        self.adopt(schema)
+
+    def side_array(self, name: str, size: int, dtype: Any) -> Array:
+        known = self._file.side_arrays.get(name, np.zeros(0, dtype))
+        if known.dtype != dtype:
+            raise rs.ConfigError(f"{self._file.name} holds {name!r} as {known.dtype}, not {dtype}.")
+        array = self._file.side_arrays[name] = super().side_array(
+            name, max(size, len(known)), dtype
+        )
+        if array is not known:
+            array[: len(known)] = known
+        return array
+
+    def deallocate(self) -> None:
+        self._file.empty()
+
+    def allocate(self, schema: rs.Schema) -> None:
+        self._file.allocate(schema, self.options)
+
+    def _access(self) -> AbstractContextManager[None]:
+        file = self._file
+        file.check()
+        if file.broken:
+            raise rs.CorruptionError(
+                f"{file.name} failed in the middle of an operation, so its rows cannot be "
+                "trusted. Load a checkpoint, or clear the storage."
+            )
+        return nullcontext() if file.all_mapped else file.calling()
+
+    def read(self, slots: Array, keys: Sequence[str]) -> rs.Columns:
+        with self._access():
+            return {name: self._file.columns[name].read(slots) for name in keys}
+
+    def write(self, slots: Array, columns: rs.Columns) -> None:
+        access = self._access()
+        self._file.begin()
+        with access:
+            for name, column in columns.items():
+                self._file.columns[name].write(slots, column)
+
+    def put(self, data: Any, dims: int, plan: Callable[..., Any]) -> Any:
+        def plan_if_there_is_room(*arguments: Any) -> Any:
+            # Refused here rather than in `write`, a write is known to have changed nothing.
+            planned = plan(*arguments)
+            self._file.check()
+            try:
+                self._file.begin()
+            except OSError as error:
+                raise _failure(f"Cannot write to {self._file.name}: {error}", error) from error
+            return planned
+
+        return super().put(data, dims, plan_if_there_is_room)
+
+    @contextmanager
+    def holding_other_writers(self) -> Iterator[None]:
+        self._file.check()  # So that a forked child neither saves, loads nor clears.
+        yield
+
+    def close(self) -> None:
+        """Seal the file. If the disk is full, free some space and call this again."""
+        if self._whole is None:  # Which cannot be asked once the storage refuses use.
+            self._whole = self._has_whole_rows()
+        try:
+            super().close()
+        finally:
+            with self.lock:
+                self._seal()
+
+    def _has_whole_rows(self) -> bool:
+        with self.lock:
+            try:
+                self.gather(_NO_SLOTS, ())
+            except rs.ReplayStoreError as error:
+                return not isinstance(error, rs.CorruptionError)
+        return True
+
+    def _seal(self) -> None:
+        file = self._file
+        try:
+            if self._whole and not file.broken:
+                file.finish()
+        except OSError as error:
+            advice = "Put that right and call close() again, or its rows are lost."
+            raise _failure(f"Cannot close {file.name}: {error}. {advice}", error) from error
+        file.release()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_ready"):
+            with suppress(rs.ReplayStoreError):  # The next opening says that it was not closed.
+                self.close()
+            self._file.release()
+
+
+def _failure(message: str, cause: OSError) -> rs.StorageError:
+    failure = rs.StorageError(message)
+    failure.errno = cause.errno
+    return failure
+
+
+@atexit.register
+def _close_all() -> None:
+    for storage in list(_storages):
+        storage.__del__()
