@@ -143,3 +143,15 @@ def die_at_file_operation(number):
 
     threading.setprofile(profile)
     sys.setprofile(profile)
+
+
+def assert_frequencies(drawn, weights):
+    """A chi-squared test at about five standard deviations. `weights` has an entry a value."""
+    expected = torch.as_tensor(weights, dtype=torch.float64)
+    counts = torch.bincount(torch.as_tensor(drawn).flatten(), minlength=len(expected))
+    assert counts[expected == 0].sum() == 0
+    expected = expected / expected.sum() * counts.sum()
+    common = expected >= 5
+    assert counts[~common].sum() <= 5 * expected[~common].sum() + 5
+    cells = int(common.sum())
+    assert ((counts - expected) ** 2 / expected)[common].sum() < cells + 5 * (2 * cells) ** 0.5 + 5

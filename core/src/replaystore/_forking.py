@@ -1,6 +1,7 @@
 """Lets objects replace their locks and threads in a forked child."""
 
 import os
+import secrets
 import weakref
 from typing import Protocol
 
@@ -9,6 +10,8 @@ class ForkAware(Protocol):
     def after_fork(self) -> None: ...
 
 
+#: Unlike a process id, it differs between machines and containers too.
+process_token = secrets.token_hex(8)
 _watched: "weakref.WeakSet[ForkAware]" = weakref.WeakSet()
 
 
@@ -17,6 +20,8 @@ def watch_forks(item: ForkAware) -> None:
 
 
 def _notify() -> None:
+    global process_token
+    process_token = secrets.token_hex(8)
     for item in list(_watched):
         item.after_fork()
 

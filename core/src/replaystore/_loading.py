@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from replaystore._buffer.buffer import ReplayBuffer
+from replaystore._buffer.buffer import INHERITED, ReplayBuffer
 from replaystore._buffer.settings import Settings
 from replaystore._checkpoint.location import Location, Url
-from replaystore._checkpoint.manifest import MAIN, Manifest, Table
+from replaystore._checkpoint.manifest import MAIN, Manifest, Table, member_of
 from replaystore._checkpoint.opening import open_saved
 from replaystore._checkpoint.restore import restore
 from replaystore._checkpoint.saveable import parts_of
@@ -42,9 +42,11 @@ def load(
     if "checkpointer" in overrides:
         reader = build("checkpointer", overrides["checkpointer"], Checkpointer)
     with open_saved(Location.of(url, storage_options), version, reader) as saved:
-        table = saved.manifest.tables[MAIN]
-        storage = _storage(table, overrides.get("storage"))
-        buffer = ReplayBuffer(**_arguments(saved.manifest, table, overrides) | {"storage": storage})
+        arguments = _arguments(saved.manifest, MAIN, overrides)
+        spec = saved.manifest.checkpointer
+        if reader is None and spec.type in registry().names("checkpointer"):
+            arguments["checkpointer"] = recorded_choice("checkpointer", spec, "checkpointer")
+        buffer = ReplayBuffer(**arguments)
         try:
             restore(
                 parts_of(buffer),
@@ -54,46 +56,64 @@ def load(
                 allow_pickle=allow_pickle,
             )
         except BaseException:
-            if buffer.storage is not storage:
+            if buffer.storage is not arguments["storage"]:
                 buffer.close()
             raise
         if overrides.get("seed") is not None:
-            buffer.rng = np.random.default_rng(buffer.settings.seed)
+            buffer.rng.bit_generator.state = np.random.PCG64(buffer.settings.seed).state
     return buffer
 
 
-def _storage(table: Table, choice: Any) -> Any:
-    """A name or a partial mapping takes what it leaves out from the recorded storage."""
-    if choice is not None and not isinstance(choice, str | Mapping):
-        return choice
-    given = {"type": choice} if isinstance(choice, str) else dict(choice or {})
-    if given.get("type", table.storage.type) == table.storage.type:
-        base = recorded_choice("storage", table.storage, "storage")
-    else:
-        base = {}
-    if capacity := table.capacity or (not base and table.length):
-        base["capacity"] = capacity
-    return base | given
-
-
-def _arguments(manifest: Manifest, table: Table, overrides: dict[str, Any]) -> dict[str, Any]:
+def _arguments(
+    manifest: Manifest, name: str, overrides: Mapping[str, Any], parent: Table | None = None
+) -> dict[str, Any]:
+    """`ReplayBuffer`'s arguments for a table. A member leaves out what it had from its parent."""
+    table = manifest.tables[name]
     arguments: dict[str, Any] = {}
-    if manifest.checkpointer.type in registry().names("checkpointer"):
-        arguments["checkpointer"] = recorded_choice(
-            "checkpointer", manifest.checkpointer, "checkpointer"
-        )
     if "hooks" not in overrides:
-        arguments["hooks"] = [recorded_choice("hook", spec, "hooks") for spec in table.user_hooks]
+        own = table.user_hooks[: len(table.user_hooks) - len(parent.user_hooks if parent else ())]
+        arguments["hooks"] = [recorded_choice("hook", spec, "hooks") for spec in own]
     if record := table.buffer:
-        arguments |= {k: v for k, v in record.settings.items() if k in Settings.model_fields}
+        outer = parent.buffer if parent else None
+        for key, value in record.settings.items():
+            inherited = outer and key in INHERITED and outer.settings.get(key) == value
+            if key in Settings.model_fields and not inherited:
+                arguments[key] = value
         for kind, spec in (("sampler", record.sampler), ("writer", record.writer)):
-            if kind not in overrides:
+            if kind not in overrides and spec != getattr(outer, kind, None):
                 arguments[kind] = recorded_choice(kind, spec, kind)
         callables = {"transform": ", ".join(record.transforms), "collate_fn": record.collate_fn}
         for argument, names in callables.items():
             if names and argument not in overrides:
+                where = (
+                    f" (for a member, in storage={{'members': {{name: {{{argument!r}: ...}}}}}})"
+                )
                 raise ConfigError(
                     f"The buffer was saved with {argument} {names}. A checkpoint holds no code: "
-                    f"pass it again as {argument}=, or pass {argument}=None to go without."
+                    f"pass it again as {argument}={where if parent else ''}, or None to go without."
                 )
-    return arguments | overrides
+    return {**arguments, **overrides, "storage": _storage(manifest, name, overrides.get("storage"))}
+
+
+def _storage(manifest: Manifest, name: str, choice: Any) -> Any:
+    """A name or a partial mapping takes what it leaves out from the recorded storage."""
+    if choice is not None and not isinstance(choice, str | Mapping):
+        return choice
+    table = manifest.tables[name]
+    given: dict[str, Any] = {"type": choice} if isinstance(choice, str) else dict(choice or {})
+    same = given.get("type", table.storage.type) == table.storage.type
+    base = recorded_choice("storage", table.storage, "storage") if same else {}
+    base.pop("members", None)  # They come from their own tables, without places to write.
+    if capacity := table.capacity or (not same and table.length):
+        base["capacity"] = capacity
+    if table.members:
+        if not same:
+            raise ConfigError("An ensemble loads as an ensemble. Copy from its members afterwards.")
+        changes = given.pop("members", {})
+        for member in changes.keys() - set(table.members):
+            raise ConfigError(f"There is no member {member!r}. {suggest(member, table.members)}")
+        base["members"] = {
+            member: _arguments(manifest, member_of(name, i), changes.get(member, {}), table)
+            for i, member in enumerate(table.members)
+        }
+    return base | given

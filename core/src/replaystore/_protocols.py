@@ -71,6 +71,8 @@ class Draw(NamedTuple):
 
 @runtime_checkable
 class Sampler(Protocol):
+    """An ensemble copies it for each member, unless it sets `state_per_storage = True`."""
+
     def sample(self, storage: Storage, batch_size: int, rng: np.random.Generator) -> Draw:
         """Choose live slots, using `rng` alone for chance. The storage is locked and not empty."""
 
@@ -95,6 +97,59 @@ class SupportsState(Protocol):
         self, storage: Storage, state: dict[str, Any], relocate: Callable[[Array], Array]
     ) -> None:
         """Resume. `relocate` maps the saved slots to today's, or to -1 for a dropped row."""
+
+
+@runtime_checkable
+class SupportsPriorities(Protocol):
+    """A sampler that takes priorities. The storage is locked."""
+
+    def update_priority(self, storage: Storage, slots: Array, priorities: Array) -> None:
+        """Take priorities, which are finite and not negative, for live slots."""
+
+    def priorities(self, storage: Storage) -> Array:
+        """Return a new array with each live slot's priority."""
+
+
+class Engine(Protocol):
+    """What a `ReplayBuffer` asks of its rows. Methods without a note are the buffer's own."""
+
+    @property
+    def members(self) -> Mapping[str, Any]:
+        """The buffers that this one is made of, which its checkpoints include."""
+
+    @property
+    def generation(self) -> int:
+        """A number that changes when rows are cleared or loaded."""
+
+    @property
+    def write_count(self) -> int: ...
+    def add(self, step: Any, env_ids: Sequence[int] | None) -> Any: ...
+    def extend(self, steps: Any) -> Any: ...
+    def end_episodes(self, env_ids: Sequence[int] | None) -> None: ...
+    def get(self, index: Any) -> Any: ...
+    def assign(self, index: Any, data: Any) -> None: ...
+    def clear(self) -> None: ...
+    def episodes(self) -> Sequence[Any]: ...
+    def priorities(self) -> Array | None: ...
+    def draw(
+        self, size: int, keys: Any, rng: np.random.Generator, as_rows: bool
+    ) -> tuple[Any, dict[str, Any], bool]:
+        """Return a batch or a list of rows, the sampler's keys, and whether an epoch ends."""
+
+    def update_priority(self, slots: Array, priorities: Array, write_ids: Array | None) -> bool:
+        """Return whether the sampler takes priorities."""
+
+    def get_state(self) -> dict[str, Any]: ...
+    def set_state(self, saved: Any) -> None:
+        """Resume from `saved.state`, which has the keys that `get_state` returned."""
+
+
+@runtime_checkable
+class SupportsEngine(Protocol):
+    """A storage made of others, which runs a buffer's writes and draws itself."""
+
+    def engine(self, **arguments: Any) -> Engine:
+        """Take the buffer's sampler, writer, num_envs, done_key, n_step and gamma."""
 
 
 @runtime_checkable

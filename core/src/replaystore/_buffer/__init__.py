@@ -1,1 +1,1 @@
-"""The replay buffer, its samplers and its writers."""
+"""The replay buffer, and its writers."""

@@ -10,8 +10,9 @@ from tensordict import TensorDict, TensorDictBase
 
 from replaystore._data.chunks import take
 from replaystore._data.containers import map_arrays
-from replaystore._data.dtypes import Array, Columns
+from replaystore._data.dtypes import DTYPES, Array, Columns
 from replaystore._data.schema import Schema, walk_leaves
+from replaystore._data.tensors import to_array, to_tensor
 from replaystore._errors import SchemaError
 from replaystore._protocols import Storage
 
@@ -27,6 +28,24 @@ def split_rows(storage: Storage, columns: Columns, shape: tuple[int, ...]) -> li
     size = math.prod(shape[1:])
     parts = (take(columns, slice(row * size, (row + 1) * size)) for row in range(shape[0]))
     return [storage.rebuild(part, shape[1:]) for part in parts]
+
+
+def pad(columns: Columns, real: Array, schema: Schema) -> Columns:
+    """Spread rows over the true entries of a mask, with zeros, empty arrays or None between."""
+    padded: dict[str, Any] = {}
+    for name, column in columns.items():
+        field, shape = schema.fields[name], (len(real), *column.shape[1:])
+        if isinstance(column, torch.Tensor):
+            spread = pad({name: to_array(column)}, real, schema)[name]
+            padded[name] = to_tensor(spread).to(column.device)
+            continue
+        padded[name] = np.zeros(shape, column.dtype)
+        if field.kind == "ragged":
+            padded[name].fill(np.zeros([size or 0 for size in field.shape], DTYPES[field.dtype]))
+        elif field.kind != "tensor":
+            padded[name].fill(None)
+        padded[name][real] = column
+    return padded
 
 
 def attach(batch: Any, info: Mapping[str, Array | torch.Tensor]) -> None:

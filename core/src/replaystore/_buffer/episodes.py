@@ -5,21 +5,34 @@ from typing import Any, overload
 
 import numpy as np
 
-from replaystore._data.chunks import episode_starts
+from replaystore._data.chunks import any_in_row, episode_starts
+from replaystore._data.dtypes import Array, Columns
 from replaystore._data.names import Key
 from replaystore._data.schema import Schema
+from replaystore._data.tensors import on_host
 from replaystore._errors import SchemaError, SlotError, suggest
 from replaystore._protocols import Storage
 
 
 def done_column(schema: Schema, done_key: Key) -> str:
     name = schema.find(done_key)
-    if name is None:
+    if name is None or schema.fields[name].kind != "tensor":
         raise SchemaError(
             f"Episodes end at the key {done_key!r}, which the rows lack. Set done_key= to the "
             f"key that marks an episode's last step. {suggest('done', schema.fields)}"
         )
     return name
+
+
+def check_ends(storage: Storage, done: str, slots: Array, columns: Columns) -> None:
+    """Refuse rows whose episodes were tracked by another key. `columns` may have their flags."""
+    flags = on_host(columns[done] if done in columns else storage.read(slots, [done])[done])
+    last = storage.ledger.last.take(slots)
+    if flags.tobytes() != last.tobytes() and (any_in_row(flags) & ~last).any():
+        raise SchemaError(
+            f"Rows with {done!r} set were written without it as their done_key, so their "
+            "episodes are not known. Add them again through a buffer with this done_key."
+        )
 
 
 class Episodes(Sequence[Any]):
@@ -28,9 +41,10 @@ class Episodes(Sequence[Any]):
     An episode that is unfinished or partly overwritten appears as the steps that are left of it.
     """
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, done_key: Key) -> None:
         self._storage = storage
         with storage.lock:
+            self._done = done_column(storage.schema, done_key) if storage.schema else ""
             ledger, length = storage.ledger, len(storage)
             self._generation = ledger.generation
             self._slots = np.lexsort((ledger.step[:length], ledger.episode[:length]))
@@ -58,7 +72,9 @@ class Episodes(Sequence[Any]):
                 or (ledger.step[slots] != self._step[rows]).any()
             ):
                 raise SlotError(f"Episode {chosen} has been overwritten. Call episodes() again.")
-            return self._storage.get(slots)
+            columns = self._storage.gather(slots, None)
+            check_ends(self._storage, self._done, slots, columns)
+            return self._storage.rebuild(columns, slots.shape)
 
     def __iter__(self) -> Any:
         # The inherited loop would take a SlotError for the end of the sequence.

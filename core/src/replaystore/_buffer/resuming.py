@@ -9,33 +9,26 @@ from replaystore._checkpoint.manifest import BufferRecord
 from replaystore._checkpoint.parts import Resume
 from replaystore._errors import ConfigError
 from replaystore._plugins.components import describe
-from replaystore._protocols import SupportsState
-from replaystore._storage.stream import Stream
 
 if TYPE_CHECKING:
     from replaystore._buffer.buffer import ReplayBuffer
 
 
-def capture(buffer: ReplayBuffer, stream: Stream) -> tuple[BufferRecord, dict[str, Any]]:
-    current = stream.generation == buffer.storage.ledger.generation
-    state: dict[str, Any] = {
-        "rng": buffer.rng.bit_generator.state,
-        "open_episodes": stream.tails if current else [(0, 0)] * len(stream.tails),
-        "transforms": [
-            t.state_dict() if hasattr(t, "state_dict") else {} for t in buffer.transforms
-        ],
-    }
-    for kind, component in (("sampler", buffer.sampler), ("writer", buffer.writer)):
-        if isinstance(component, SupportsState):
-            state[kind] = component.get_state(buffer.storage)
-    record = BufferRecord(
+def record(buffer: ReplayBuffer) -> BufferRecord:
+    return BufferRecord(
         sampler=describe("sampler", buffer.sampler),
         writer=describe("writer", buffer.writer),
         settings=buffer.settings.model_dump(mode="json"),
         transforms=[_name(transform) for transform in buffer.transforms],
         collate_fn=_name(buffer.collate_fn) if buffer.collate_fn else None,
     )
-    return record, state
+
+
+def capture(buffer: ReplayBuffer) -> dict[str, Any]:
+    states: list[Any] = [
+        t.state_dict() if hasattr(t, "state_dict") else {} for t in buffer.transforms
+    ]
+    return {"rng": buffer.rng.bit_generator.state, "transforms": states}
 
 
 def check(buffer: ReplayBuffer, record: BufferRecord, continue_episodes: bool) -> None:
@@ -48,20 +41,9 @@ def check(buffer: ReplayBuffer, record: BufferRecord, continue_episodes: bool) -
         )
 
 
-def resume(buffer: ReplayBuffer, stream: Stream, saved: Resume) -> None:
-    record, state, storage = saved.record, saved.state, buffer.storage
+def resume(buffer: ReplayBuffer, saved: Resume) -> None:
+    record, state = saved.record, saved.state
     buffer.rng.bit_generator.state = state["rng"]
-    stream.sync(storage, storage.schema)
-    if saved.continue_episodes:
-        stream.tails = [(int(episode), int(step)) for episode, step in state["open_episodes"]]
-    for kind, component, spec in (
-        ("sampler", buffer.sampler, record.sampler),
-        ("writer", buffer.writer, record.writer),
-    ):
-        # A component of another type has no use for the state, and starts afresh.
-        same = describe(kind, component).type == spec.type
-        if same and kind in state and isinstance(component, SupportsState):
-            component.set_state(storage, state[kind], saved.relocate)
     present: dict[Any, Any] = {(i, _name(t)): t for i, t in enumerate(buffer.transforms)}
     for key, values in zip(enumerate(record.transforms), state["transforms"], strict=True):
         if values and key in present:

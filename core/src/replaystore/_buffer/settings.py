@@ -14,6 +14,8 @@ class Settings(Options):
     seed: Whole | None = None
     num_envs: Count | None = pydantic.Field(default=None, le=2**24)
     done_key: str | tuple[str | int, ...] = DONE_KEY
+    n_step: Count | None = pydantic.Field(default=None, le=2**16)
+    gamma: float = pydantic.Field(default=0.99, ge=0, le=1)
     device: Device | None = None
     pin_memory: bool = False
     prefetch: Whole | None = pydantic.Field(default=None, le=1024)

@@ -1,5 +1,6 @@
 """Runs a save in a thread, and makes sure that somebody hears if it fails."""
 
+import os
 import sys
 import threading
 import traceback
@@ -41,11 +42,6 @@ class BackgroundSave(Future[None]):
             self.result()
 
 
-def forget_all() -> None:
-    """A forked child has no saving thread to wait for."""
-    _unfinished.clear()
-
-
 def _finish_all() -> None:
     for save in list(_unfinished):
         if error := save.exception():
@@ -53,6 +49,8 @@ def _finish_all() -> None:
             traceback.print_exception(error)
 
 
+if hasattr(os, "register_at_fork"):  # A forked child has no saving thread to wait for.
+    os.register_at_fork(after_in_child=_unfinished.clear)
 # Thread pools, which transfers need, refuse work once their own exit handler has run. `atexit`
 # would be too late; this list runs earlier, and in reverse, so import them first.
 __import__("concurrent.futures.thread")

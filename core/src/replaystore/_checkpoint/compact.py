@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from replaystore._data.chunks import concatenate, episode_starts, field_of
+from replaystore._data.chunks import any_in_row, concatenate, episode_starts, field_of
 from replaystore._data.dtypes import Array, Columns
 from replaystore._data.names import Key, spellings
 from replaystore._errors import CorruptionError
@@ -93,8 +93,8 @@ class NestedHook(FlatHook):
             return dict.fromkeys(RUNS, np.empty(0, np.int64))
         episode, step, last = chunk["@episode"], chunk["@step"], chunk["@last"].astype(bool)
         done = chunk.get(_find(chunk, self.options.done_key) or "")
-        if done is not None and done.dtype.kind in "biuf" and done.size and len(done) == len(last):
-            last = last | done.reshape(len(done), -1).any(axis=1)
+        if done is not None and done.dtype != object and len(done) == len(last):
+            last = last | any_in_row(done)
         starts = episode_starts(episode, step, last)
         lengths = np.diff(starts, append=len(last))
         values = (

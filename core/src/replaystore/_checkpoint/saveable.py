@@ -149,7 +149,6 @@ class Saveable(ABC):
 
     def _forget_save(self) -> None:
         self._background, self._starting_save = None, threading.Lock()
-        background.forget_all()
 
     @abstractmethod
     def as_part(self, table: str) -> Part:
@@ -157,9 +156,9 @@ class Saveable(ABC):
 
 
 def parts_of(owner: Saveable, table: str = MAIN, shared: HookSet | None = None) -> dict[str, Part]:
-    """The owner's part, then those of its storage's members, which inherit its hooks."""
+    """The owner's part, then those of its members, which inherit its hooks."""
     part = owner.as_part(table)
-    members: Mapping[str, Saveable] = getattr(part.storage, "members", {})
+    members: Mapping[str, Saveable] = getattr(owner, "members", {})
     hooks = part.hooks + (shared or HookSet())
     parts = {table: replace(part, hooks=hooks, members=list(members))}
     for position, member in enumerate(members.values()):

@@ -24,6 +24,12 @@ def concatenate(chunks: Sequence[Columns]) -> Columns:
     return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
 
+def any_in_row(flags: Array) -> Array:
+    """Whether each row of a numeric column has an entry that is not zero."""
+    numbers = flags.view(flags.dtype[0]) if flags.dtype.names else flags
+    return np.asarray(numbers.any(axis=tuple(range(1, flags.ndim))))
+
+
 def episode_starts(episode: Array, step: Array, last: Array) -> Array:
     """The rows that do not continue the episode of the row before them."""
     breaks = last[:-1] | (episode[1:] != episode[:-1]) | (step[1:] != step[:-1] + 1)

@@ -5,8 +5,11 @@ from replaystore._plugins.entries import Entry, hookimpl
 _BUILT_IN = [
     ("storage", "list", "_storage.list:ListStorage", "Any Python object; may be unbounded"),
     ("storage", "tensor", "_storage.tensor:TensorStorage", "Preallocated, on any device"),
-    ("sampler", "uniform", "_buffer.samplers:Uniform", "Every row equally likely"),
-    ("sampler", "without_replacement", "_buffer.samplers:WithoutReplacement", "Shuffled epochs"),
+    ("sampler", "uniform", "_sampling.simple:Uniform", "Every row equally likely"),
+    ("sampler", "without_replacement", "_sampling.simple:WithoutReplacement", "Shuffled epochs"),
+    ("sampler", "prioritized", "_sampling.prioritized:Prioritized", "In proportion to priority"),
+    ("sampler", "slice", "_sampling.slices:Slice", "Windows of consecutive steps"),
+    ("writer", "top_k", "_buffer.top_k:TopK", "Keeps the rows with the highest value of a key"),
     ("writer", "round_robin", "_buffer.writers:RoundRobin", "Overwrites the oldest row"),
     ("writer", "immutable", "_buffer.writers:Immutable", "Refuses every write"),
     ("checkpointer", "native", "_checkpoint.native:Native", "Checksummed and incremental"),

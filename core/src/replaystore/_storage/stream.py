@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from replaystore._data.chunks import take
+from replaystore._data.chunks import any_in_row, take
 from replaystore._data.dtypes import Array, Columns
 from replaystore._data.names import Key
 from replaystore._data.schema import Schema
@@ -139,11 +139,7 @@ class Stream:
     def _ends(self, columns: Columns, count: int) -> Array:
         if self._done_name is None or not count:
             return np.zeros(count, bool)
-        flags = on_host(columns[self._done_name])
-        if flags.dtype == bool and flags.size == count:
-            return flags.reshape(count)
-        numbers = flags.view(flags.dtype[0]) if flags.dtype.names else flags
-        return np.asarray(numbers.reshape(count, flags.size // count).any(axis=1))
+        return any_in_row(on_host(columns[self._done_name]))
 
     def _follow_one(self, first: int, count: int, columns: Columns) -> tuple[Any, Any, Any, Any]:
         """`_follow` for one environment, with less array work for up to one episode end."""

@@ -1,0 +1,25 @@
+"""A buffer's random generator, which no two processes share."""
+
+import numpy as np
+from torch.utils.data import get_worker_info
+
+from replaystore import _forking
+
+
+class RandomStream:
+    """A fork or an unpickled copy in another process begins a stream of its own.
+
+    In a DataLoader worker it follows from torch's seed for that worker, so that runs repeat.
+    """
+
+    def __init__(self, seed: int | None) -> None:
+        self._generator, self._process = np.random.default_rng(seed), _forking.process_token
+
+    def generator(self) -> np.random.Generator:
+        if self._process != _forking.process_token:
+            worker = get_worker_info()
+            entropy = (
+                [worker.seed % 2**64, int(self._generator.integers(2**63))] if worker else None
+            )
+            self._generator, self._process = np.random.default_rng(entropy), _forking.process_token
+        return self._generator

@@ -1,0 +1,128 @@
+"""Proportional prioritized replay."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pydantic
+
+from replaystore._data.dtypes import Array
+from replaystore._errors import ConfigError, EmptyError
+from replaystore._plugins import options
+from replaystore._plugins.components import Component
+from replaystore._protocols import Draw, Storage
+from replaystore._sampling.links import Links
+from replaystore._sampling.per_storage import PerStorage
+from replaystore._sampling.priorities import Priorities
+from replaystore._sampling.trees import Highest, SumTree
+
+_LARGEST_PRIORITY = 1e100
+
+
+class Prioritized(Component):
+    """Draws a row in proportion to `(priority + eps) ** alpha`.
+
+    Its importance weight is `(lowest probability / its probability) ** beta`. `beta` may be
+    assigned at any time.
+    """
+
+    class Options(options.Options):
+        alpha: float = pydantic.Field(default=0.6, ge=0, le=2)
+        beta: float = pydantic.Field(default=0.4, ge=0, allow_inf_nan=False)
+        eps: float = pydantic.Field(default=1e-8, ge=0, le=_LARGEST_PRIORITY)
+
+    state_per_storage = True
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._masses: PerStorage[_Masses] = PerStorage()
+
+    @property
+    def beta(self) -> float:
+        return float(self.options.beta)
+
+    @beta.setter
+    def beta(self, value: float) -> None:
+        given = self.options.model_dump(exclude_unset=True) | {"beta": value}
+        self.options = options.validate(self.Options, given, type(self).__name__)
+
+    def sample(
+        self,
+        storage: Storage,
+        batch_size: int,
+        rng: np.random.Generator,
+        among: Links | None = None,
+    ) -> Draw:
+        masses = self._current(storage)
+        masses.refresh(len(storage), among, self.options.alpha, self.options.eps)
+        while (slots := masses.tree.draw(batch_size, rng)) is not None:
+            drawn = masses.tree.leaves.take(slots, mode="clip")
+            if drawn.all():  # Rounding could, very rarely, step onto an empty leaf.
+                weights = (-masses.lowest.find() / drawn) ** self.options.beta
+                write_ids = storage.ledger.write_id.take(slots)
+                return Draw(
+                    slots, {"priority_weight": weights.astype(np.float32), "write_id": write_ids}
+                )
+        raise EmptyError("Every row that could be drawn has priority 0. Use an eps above 0.")
+
+    def update_priority(self, storage: Storage, slots: Array, priorities: Array) -> None:
+        self._current(storage).priorities.set(slots, priorities)
+
+    def priorities(self, storage: Storage) -> Array:
+        return self._current(storage).priorities.values[: len(storage)].copy()
+
+    def _current(self, storage: Storage) -> "_Masses":
+        masses = self._masses.get(storage, _Masses)
+        masses.priorities.cover_new_rows(storage.ledger)
+        return masses
+
+    def get_state(self, storage: Storage) -> dict[str, Any]:
+        return {"priorities": self.priorities(storage), "beta": self.beta}
+
+    def set_state(
+        self, storage: Storage, state: dict[str, Any], relocate: Callable[[Array], Array]
+    ) -> None:
+        values = checked_priorities(np.asarray(state["priorities"], np.float64))
+        slots = relocate(np.arange(len(values)))
+        self.beta = state["beta"]
+        self.update_priority(storage, slots[slots >= 0], values[slots >= 0])
+
+
+def checked_priorities(values: Array) -> Array:
+    if values.size and not 0 <= values.min() <= values.max() <= _LARGEST_PRIORITY:
+        bad = values[~((values >= 0) & (values <= _LARGEST_PRIORITY))]
+        advice = " Pass the absolute TD error." if (bad < 0).any() else ""
+        raise ConfigError(
+            f"Priorities must be from 0 to {_LARGEST_PRIORITY:g}, but {bad.size} of them are not, "
+            f"such as {bad[0]}. None was updated.{advice}"
+        )
+    return values
+
+
+class _Masses:
+    """One process's view of how likely each slot is."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.priorities = Priorities(storage)
+        self.tree = SumTree(len(self.priorities.values))
+        self.lowest = Highest(self.tree.leaves, lambda mass: np.where(mass, -mass, -np.inf))
+        self._seen = -1
+        self._among: Links | None = None
+
+    def refresh(self, length: int, among: Links | None, alpha: float, eps: float) -> None:
+        slots, position = self.priorities.set_since(self._seen)
+        self._seen = -1  # Should this be interrupted, start over.
+        flipped = [] if among is None else among.collect_flipped()
+        if slots is None or flipped is None or among is not self._among:
+            slots = None
+        elif flipped:
+            slots = np.concatenate([slots, *flipped])
+        if slots is None or len(slots):
+            where = slice(length) if slots is None else slots
+            masses = (self.priorities.values[where] + eps) ** alpha
+            if among is not None:
+                masses *= among.starts[where]
+            self.tree.leaves[where] = masses
+            self.tree.refresh(slots)
+            self.lowest.refresh(slots, masses)
+        self._seen, self._among = position, among

@@ -1,0 +1,125 @@
+"""Samplers that treat all rows alike."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from torch.utils.data import get_worker_info
+
+from replaystore._data.dtypes import Array
+from replaystore._errors import CorruptionError, EmptyError
+from replaystore._plugins import options
+from replaystore._plugins.components import Component
+from replaystore._protocols import Draw, Storage
+from replaystore._sampling.links import Links
+
+
+class Uniform(Component):
+    """Draws with replacement, every live row being equally likely."""
+
+    state_per_storage = True
+
+    def sample(
+        self,
+        storage: Storage,
+        batch_size: int,
+        rng: np.random.Generator,
+        among: Links | None = None,
+    ) -> Draw:
+        length = len(storage)
+        if among is None:
+            return Draw(rng.integers(0, length, batch_size))
+        tries = (batch_size + 8) * length * 5 // (4 * among.count)
+        if tries > length:
+            return Draw(rng.choice(np.flatnonzero(among.starts), batch_size))
+        slots = np.empty(0, np.int64)
+        while len(slots) < batch_size:
+            drawn = rng.integers(0, length, tries)
+            slots = np.concatenate([slots, drawn[among.starts[drawn]]])
+        return Draw(slots[:batch_size])
+
+
+@dataclass
+class _Epoch:
+    generation: int
+    share: tuple[int, int]
+    remaining: Array
+
+
+class WithoutReplacement(Component):
+    """Visits each slot once an epoch. Slots filled during an epoch join the next one.
+
+    An epoch's last batch may be short; `drop_last` skips it instead. A DataLoader's workers
+    divide the slots among themselves.
+    """
+
+    class Options(options.Options):
+        drop_last: bool = False
+        shuffle: bool = True
+
+    state_per_storage = True
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._epochs: WeakKeyDictionary[Any, _Epoch] = WeakKeyDictionary()
+
+    def sample(
+        self,
+        storage: Storage,
+        batch_size: int,
+        rng: np.random.Generator,
+        among: Links | None = None,
+    ) -> Draw:
+        epoch, least = self._epoch(storage), batch_size if self.options.drop_last else 1
+        remaining = epoch.remaining = _still_valid(epoch.remaining, among, batch_size + least)
+        if len(remaining) < least:
+            slots = np.arange(len(storage)) if among is None else np.flatnonzero(among.starts)
+            worker, workers = epoch.share
+            slots = slots[slots % workers == worker] if workers > 1 else slots
+            if len(slots) < least:
+                raise EmptyError(
+                    f"A batch needs {least} rows with drop_last={self.options.drop_last}, but "
+                    f"there are {len(slots)} to draw from."
+                )
+            remaining = rng.permutation(slots) if self.options.shuffle else slots
+        ends_epoch = len(remaining) < batch_size + least
+        epoch.remaining = remaining[:0] if ends_epoch else remaining[batch_size:]
+        return Draw(remaining[:batch_size].copy(), ends_epoch=ends_epoch)
+
+    def _epoch(self, storage: Storage) -> _Epoch:
+        worker, ledger = get_worker_info(), storage.ledger
+        share = (0, 1) if worker is None else (worker.id, worker.num_workers)
+        epoch = self._epochs.get(ledger)
+        if epoch is None or (epoch.generation, epoch.share) != (ledger.generation, share):
+            epoch = self._epochs[ledger] = _Epoch(ledger.generation, share, np.empty(0, np.int64))
+        return epoch
+
+    def get_state(self, storage: Storage) -> dict[str, Any]:
+        return {"remaining": self._epoch(storage).remaining.copy()}
+
+    def set_state(
+        self, storage: Storage, state: dict[str, Any], relocate: Callable[[Array], Array]
+    ) -> None:
+        slots = relocate(state["remaining"])
+        if slots.ndim != 1:
+            raise CorruptionError("The saved epoch is not a list of slots.")
+        self._epoch(storage).remaining = slots[slots >= 0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_epochs": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _epochs=WeakKeyDictionary())
+
+
+def _still_valid(slots: Array, among: Links | None, needed: int) -> Array:
+    """Drop, from the first `needed` slots or more, those that no longer begin a window."""
+    while among is not None and not among.starts[slots[:needed]].all():
+        # Dropping in place keeps the cost to the front of a long epoch.
+        front = slots[:needed]
+        kept = front[among.starts[front]]
+        slots = slots[len(front) - len(kept) :]
+        slots[: len(kept)] = kept
+    return slots
