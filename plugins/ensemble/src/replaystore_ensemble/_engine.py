@@ -1,0 +1,233 @@
+"""Routes a buffer's writes to one member, and draws its batches from all of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+import replaystore as rs
+from replaystore_ensemble._joining import Named, join
+from replaystore_ensemble._slots import Slots
+
+if TYPE_CHECKING:
+    from replaystore_ensemble._storage import EnsembleStorage
+
+# What a row gets for a key that only other members' samplers give.
+_NEUTRAL = {"priority_weight": 1, "write_id": 0, "mask": True}
+
+
+class EnsembleEngine:
+    def __init__(
+        self, storage: EnsembleStorage, members: Mapping[str, rs.ReplayBuffer], read_only: bool
+    ) -> None:
+        self._storage, self.members = storage, members
+        self._names, self._buffers = list(members), list(members.values())
+        self.slots = Slots([member.storage for member in self._buffers])
+        self._writable = [
+            n for n, m in members.items() if not read_only and not is_read_only(m.writer)
+        ]
+
+    @property
+    def generation(self) -> int:
+        return sum(member.storage.ledger.generation for member in self._buffers)
+
+    @property
+    def write_count(self) -> int:
+        return sum(member.write_count for member in self._buffers)
+
+    def _target(self) -> int:
+        name = self._storage.options.write_to
+        if name is None and len(self._writable) > 1:
+            raise rs.ConfigError(
+                f"The members {self._writable} can all be written. Choose one with write_to=, or "
+                "write through buffer.members[name]."
+            )
+        return self._check_writable(name or next(iter(self._writable), self._names[0]))
+
+    def _check_writable(self, name: str) -> int:
+        if name not in self._writable:
+            raise rs.ReadOnlyError(f"The ensemble's member {name!r} is read-only.")
+        return self._names.index(name)
+
+    def _numbered(self, member: int, slots: Any) -> Any:
+        """A member's slots as the ensemble's. -1 stays: it is padding, or a dropped row."""
+        return slots + (slots >= 0) * int(self.slots.offsets[member])
+
+    def add(self, step: Any, env_ids: Sequence[int] | None) -> Any:
+        target = self._target()
+        return self._numbered(target, self._buffers[target].add(step, env_ids=env_ids))
+
+    def extend(self, steps: Any) -> Any:
+        target = self._target()
+        return self._numbered(target, self._buffers[target].extend(steps))
+
+    def end_episodes(self, env_ids: Sequence[int] | None) -> None:
+        self._buffers[self._target()].end_episodes(env_ids)
+
+    def assign(self, index: Any, data: Any) -> None:
+        with self._storage.lock:
+            members, local = self.slots.locate(self.slots.resolve(index))
+            chosen = np.unique(members).tolist()
+            if len(chosen) != 1 or self._buffers[chosen[0]].transforms:
+                raise rs.ConfigError(
+                    "An assignment must stay within one member that has no transform. Otherwise "
+                    "assign through buffer.members[name]."
+                )
+            member = self._buffers[self._check_writable(self._names[chosen[0]])]
+        member[local] = data
+
+    def clear(self) -> None:
+        for name in self._writable or self._names[:1]:
+            self._buffers[self._check_writable(name)].clear()
+
+    def get(self, index: Any, keys: Any = None) -> Any:
+        slots = self.slots.resolve(index)
+        if not (live := self.slots.are_live(slots)).all():
+            raise rs.SlotError(
+                f"Slot {slots[~live].flat[0]} holds no row. The members' slots begin at "
+                f"{dict(zip(self._names, self.slots.offsets.tolist(), strict=True))}."
+            )
+        members, local = self.slots.locate(slots)
+        if not slots.ndim or not slots.size:
+            filled = next((i for i, buffer in enumerate(self._buffers) if len(buffer)), 0)
+            return self._read(members.item() if slots.size else filled, local, keys)
+        owners = members.reshape(len(slots), -1)
+        if (owners != owners[:, :1]).any():
+            raise rs.SlotError("Each row of an index with several dimensions needs one member.")
+        runs = list(
+            pairwise(np.flatnonzero(np.r_[True, np.diff(owners[:, 0]) != 0, True]).tolist())
+        )
+        parts = [
+            (self._names[owners[a, 0]], self._read(owners[a, 0], local[a:b], keys)) for a, b in runs
+        ]
+        return join(parts, [b - a for a, b in runs])
+
+    def _read(self, member: int, slots: NDArray[Any], keys: Any) -> Any:
+        buffer = self._buffers[member]
+        rows = buffer.storage.get(slots, keys)
+        return buffer.apply_transforms(rows) if len(buffer) else rows
+
+    def episodes(self) -> Sequence[Any]:
+        return _Episodes(self._buffers)
+
+    def draw(
+        self, size: int, keys: Any, rng: np.random.Generator, as_rows: bool
+    ) -> tuple[Any, dict[str, Any], bool]:
+        if as_rows:
+            raise rs.ConfigError(
+                "An ensemble joins whole batches. Use transform=, not collate_fn=."
+            )
+        batches: Named = []
+        infos: Named = []
+        with self._storage.lock:
+            lengths = {name: len(member) for name, member in self.members.items()}
+            for member, count in enumerate(self._storage.mix.divide(size, lengths, rng).tolist()):
+                while count:  # An epoch's last batch may be short.
+                    batch, info = self._buffers[member].sample(
+                        count, keys=keys, return_info=True, rng=rng
+                    )
+                    info = {key: _on_host(value) for key, value in info.items()}
+                    info["index"] = self._numbered(member, info["index"])
+                    info["member"] = np.full(info["index"].shape, member)
+                    batches.append((self._names[member], batch))
+                    infos.append((self._names[member], info))
+                    count -= len(info["index"])
+        counts = [len(info["index"]) for _, info in infos]
+        batch, info = join(batches, counts), join(_completed(infos), counts)
+        return batch, _like(batch, info), False
+
+    def update_priority(
+        self, slots: NDArray[Any], priorities: NDArray[Any], write_ids: NDArray[Any] | None
+    ) -> bool:
+        members, local = self.slots.locate(slots)
+        ranked = [i for i, buffer in enumerate(self._buffers) if _is_prioritized(buffer)]
+        with self._storage.lock:
+            for member in ranked:
+                own = members == member
+                ids = {} if write_ids is None else {"write_id": write_ids[own]}
+                self._buffers[member].update_priority({"index": local[own], **ids}, priorities[own])
+        return bool(ranked)
+
+    def priorities(self) -> NDArray[Any] | None:
+        if not all(map(_is_prioritized, self._buffers)):
+            return None
+        return np.concatenate([buffer.priorities().numpy() for buffer in self._buffers])
+
+    def get_state(self) -> dict[str, Any]:
+        return {"mix": self._storage.options.model_dump(include={"weights", "shares"})}
+
+    def set_state(self, saved: Any) -> None:
+        self._storage.set_mix(**saved.state["mix"])
+
+
+def is_read_only(writer: Any) -> bool:
+    return bool(getattr(writer, "read_only", False))
+
+
+def _is_prioritized(buffer: rs.ReplayBuffer) -> bool:
+    return isinstance(getattr(buffer.sampler, "starts", buffer.sampler), rs.SupportsPriorities)
+
+
+def _on_host(value: Any) -> Any:
+    return value.numpy(force=True) if isinstance(value, torch.Tensor) else value
+
+
+def _completed(infos: Named) -> Named:
+    for key, neutral in _NEUTRAL.items():
+        if found := [info[key] for _, info in infos if key in info]:
+            for _, info in infos:
+                info.setdefault(key, np.full(info["index"].shape, neutral, found[0].dtype))
+    return infos
+
+
+def _like(batch: Any, info: dict[str, Any]) -> dict[str, Any]:
+    """The sampler's keys as arrays, or as tensors on the device that the batch is on."""
+    leaves = list(_arrays(batch))
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    if leaves and not tensors:
+        return info
+    device = tensors[0].device if tensors else "cpu"
+    return {key: torch.from_numpy(value).to(device) for key, value in info.items()}
+
+
+def _arrays(value: Any) -> Iterator[Any]:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _arrays(item)
+    elif hasattr(value, "batch_size"):
+        yield torch.empty(0, device=value.device)
+
+
+class _Episodes(Sequence[Any]):
+    """Each member's episodes in turn, after its transform."""
+
+    def __init__(self, buffers: Sequence[rs.ReplayBuffer]) -> None:
+        self._listings = [(buffer, buffer.episodes()) for buffer in buffers]
+
+    def __len__(self) -> int:
+        return sum(len(episodes) for _, episodes in self._listings)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (
+            buffer.apply_transforms(rows)
+            for buffer, episodes in self._listings
+            for rows in episodes
+        )
+
+    def __getitem__(self, index: int | slice) -> Any:
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
+            return [self[number] for number in chosen]
+        listings = iter(self._listings)
+        buffer, episodes = next(listings)
+        while chosen >= len(episodes):
+            chosen -= len(episodes)
+            buffer, episodes = next(listings)
+        return buffer.apply_transforms(episodes[chosen])

@@ -1,0 +1,94 @@
+"""Joins the members' batches into one, converting nothing."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_tensorclass
+from tensordict.utils import is_non_tensor
+
+import replaystore as rs
+
+Named = list[tuple[str, Any]]
+
+
+def join(parts: Named, counts: list[int], path: tuple[Any, ...] = ()) -> Any:
+    """Concatenate batches of `counts` rows, each with its member's name."""
+    first, values = parts[0][1], [value for _, value in parts]
+    for name, value in parts[1:]:
+        if _form(value) != _form(first):
+            where = f"at key {path}" if path else "in their rows"
+            raise rs.SchemaError(
+                f"The members differ {where}: {parts[0][0]!r} gives {_form(first)}, and {name!r} "
+                f"gives {_form(value)}. Give one a transform that makes them agree."
+            )
+    if len(parts) == 1 or first is None:
+        return first
+    if isinstance(first, torch.Tensor):
+        return _join_nested(values) if first.is_nested else torch.cat(values)
+    if isinstance(first, np.ndarray):
+        return np.concatenate(values)
+    if is_non_tensor(first) or isinstance(first, LazyStackedTensorDict):
+        rows = [row for value in values for row in value.unbind(0)]
+        return torch.stack(rows) if is_non_tensor(first) else LazyStackedTensorDict.lazy_stack(rows)
+    if _is_tensordict(first) or isinstance(first, Mapping):
+        entries = [(name, dict(value.items())) for name, value in parts]
+        joined = {
+            key: join([(name, items[key]) for name, items in entries], counts, (*path, key))
+            for key in entries[0][1]
+        }
+        if not _is_tensordict(first):
+            return type(first)(joined)
+        result = TensorDict(joined, (sum(counts), *first.batch_size[1:]))
+        return type(first).from_tensordict(result) if is_tensorclass(first) else result
+    if isinstance(first, list) and not _is_list_of_columns(values, counts):
+        return [row for value in values for row in value]
+    if not isinstance(first, list | tuple):
+        raise rs.SchemaError(f"Cannot join the {type(first).__name__} that a member's batch holds.")
+    columns = [
+        join([(name, value[i]) for name, value in parts], counts, (*path, i))
+        for i in range(len(first))
+    ]
+    return first._make(columns) if hasattr(first, "_make") else type(first)(columns)
+
+
+def _is_tensordict(value: Any) -> bool:
+    return isinstance(value, TensorDictBase) or bool(is_tensorclass(value))
+
+
+def _is_list_of_columns(lists: list[list[Any]], counts: list[int]) -> bool:
+    """A list in a batch has an entry for each row, unless the rows themselves held a list."""
+    pairs = list(zip(lists, counts, strict=True))
+    if any(len(items) != count for items, count in pairs):
+        return True
+    arrays = [item for items in lists for item in items if hasattr(item, "shape")]
+    if len(set(counts)) == 1 and arrays and all(a.shape[:1] == (counts[0],) for a in arrays):
+        raise rs.SchemaError(
+            f"A list of {counts[0]} arrays of {counts[0]} rows could be rows or columns. In an "
+            "ensemble, hold columns in a tuple or dict, and ragged rows in a TensorDict."
+        )
+    return False
+
+
+def _form(value: Any) -> str:
+    """All that must be equal for two values to be joined."""
+    if isinstance(value, torch.Tensor) and value.is_nested:
+        return f"ragged {value.dtype} on {value.device}"
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return f"{value.dtype} {list(value.shape[1:])} on {value.device}"
+    if is_non_tensor(value):
+        return "non-tensor values"
+    if _is_tensordict(value):
+        return f"a TensorDict {list(value.batch_size[1:])} of {sorted(value.keys())}"
+    if isinstance(value, Mapping):
+        return f"a dict of {sorted(value, key=str)}"
+    return f"a tuple of {len(value)}" if isinstance(value, tuple) else f"a {type(value).__name__}"
+
+
+def _join_nested(values: list[torch.Tensor]) -> torch.Tensor:
+    rows = [row for value in values for row in value.unbind()]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The PyTorch API of nested tensors")
+        return torch.nested.as_nested_tensor(rows, layout=values[0].layout)

@@ -1,0 +1,147 @@
+"""The `ensemble` storage."""
+
+import copy
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from inspect import signature
+from typing import Annotated, Any, NoReturn
+
+import pydantic
+import torch
+
+import replaystore as rs
+from replaystore_ensemble._engine import EnsembleEngine, is_read_only
+from replaystore_ensemble._mix import Amounts, make_mix
+from replaystore_ensemble._slots import as_array
+
+
+def _named(members: Any) -> Any:
+    listed = isinstance(members, list | tuple)
+    return {str(i): member for i, member in enumerate(members)} if listed else members
+
+
+class EnsembleStorage(rs.BaseStorage):
+    """Members of any kind, read and sampled as one.
+
+    A member is a `ReplayBuffer`, which is used as it is; a storage or its config; or a mapping of
+    `ReplayBuffer` arguments and `read_only`. The last two take the sampler, the writer and the
+    episode settings that they leave out from the buffer around the ensemble.
+    """
+
+    class Options(rs.StorageOptions, coerce_numbers_to_str=True):
+        capacity: None = None  # type: ignore[assignment]
+        members: Annotated[dict[str, Any], pydantic.BeforeValidator(_named)] = pydantic.Field(
+            min_length=1, exclude=True
+        )
+        weights: Amounts | None = None
+        shares: Amounts | None = None
+        write_to: str | None = None
+
+    def open(self) -> None:
+        options = self.options
+        if options.overrides:
+            raise rs.ConfigError("An ensemble has no schema of its own. Give it to a member.")
+        if options.write_to not in (None, *options.members):
+            raise rs.ConfigError(f"write_to must be one of {list(options.members)}.")
+        self.mix = make_mix(list(options.members), options.weights, options.shares)
+        self._given: dict[str, rs.ReplayBuffer | dict[str, Any]] = {}
+        self.members: dict[str, rs.ReplayBuffer] = {}
+        for name, member in options.members.items():
+            if isinstance(member, rs.ReplayBuffer):
+                self._given[name] = self.members[name] = member
+            else:
+                arguments = _arguments(name, member)
+                self.members[name] = rs.ReplayBuffer(**arguments)
+                self._given[name] = arguments | {"storage": self.members[name].storage}
+        storages = [member.storage for member in self.members.values()]
+        if len(set(map(id, storages))) < len(storages) or any(
+            m.members for m in self.members.values()
+        ):
+            raise rs.ConfigError("Members must be distinct storages, and not ensembles themselves.")
+        self._own = EnsembleEngine(weakref.proxy(self), self.members, read_only=False)
+
+    def engine(self, **inherited: Any) -> rs.Engine:
+        members = {}
+        for name, given in self._given.items():
+            if isinstance(given, rs.ReplayBuffer):
+                members[name] = given
+            else:
+                own = {kind: _for_one_member(inherited[kind]) for kind in ("sampler", "writer")}
+                members[name] = rs.ReplayBuffer(**inherited | own | given)
+        return EnsembleEngine(self, members, is_read_only(inherited["writer"]))
+
+    def set_mix(self, *, weights: Amounts | None = None, shares: Amounts | None = None) -> None:
+        """Change how batches are divided. With neither, every live row counts the same."""
+        given = self.options.model_dump(exclude_unset=True) | {"weights": weights, "shares": shares}
+        try:
+            options = self.Options(**given, members=self.options.members)
+        except pydantic.ValidationError:
+            raise rs.ConfigError(
+                "Weights and shares are numbers from 0 up, one a member."
+            ) from None
+        self.mix = make_mix(list(self.members), options.weights, options.shares)
+        self.options = options
+
+    def __len__(self) -> int:
+        return sum(map(len, self.members.values()))
+
+    def get(self, index: Any, keys: Any = None) -> Any:
+        return self._own.get(index, keys)
+
+    def set(self, index: Any, data: Any) -> None:
+        self._own.assign(index, data)
+
+    def clear(self) -> None:
+        self._own.clear()
+
+    def contains(self, index: Any) -> Any:
+        live = self._own.slots.are_live(as_array(index))
+        return torch.from_numpy(live) if live.ndim else bool(live)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.get, self._own.slots.resolve(slice(None)))
+
+    def _no_columns(self, *_: Any, **__: Any) -> NoReturn:
+        raise rs.ConfigError("An ensemble has no columns of its own. Use one of its members.")
+
+    allocate = read = write = _no_columns
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            for member in self.members.values():
+                stack.callback(member.close)
+            super().close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        options = self.options.model_dump(exclude_unset=True)
+        return {"options": options | {"members": self._given}, "hooks": self.hooks}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        EnsembleStorage.__init__(self, **state["options"])
+        self.hooks = state["hooks"]
+
+    def __repr__(self) -> str:
+        return f"EnsembleStorage({ {name: m.storage for name, m in self.members.items()} })"
+
+
+def _arguments(name: str, member: Any) -> dict[str, Any]:
+    if not isinstance(member, Mapping) or "type" in member:
+        return {"storage": member}
+    known = [*signature(rs.ReplayBuffer).parameters, "read_only"]
+    if "storage" not in member or not member.keys() <= set(known):
+        raise rs.ConfigError(
+            f"The member {name!r} has the keys {list(member)}. It needs 'storage', and may have: "
+            f"{', '.join(known[1:])}."
+        )
+    arguments = dict(member)
+    read_only = arguments.pop("read_only", False)
+    if not isinstance(read_only, bool):
+        raise rs.ConfigError(
+            f"read_only of the member {name!r} is true or false, not {read_only!r}."
+        )
+    return arguments | ({"writer": "immutable"} if read_only else {})
+
+
+def _for_one_member(component: Any) -> Any:
+    return component if getattr(component, "state_per_storage", False) else copy.deepcopy(component)
