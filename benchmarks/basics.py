@@ -11,8 +11,8 @@ from benchmarks.harness import Row, best_times, speedup
 
 def run() -> Iterator[Row]:
     rows = state.make_rows()
-    steps = _episodes_of([*rows[: state.EPISODE]])
-    blocks = _episodes_of(rows[: 8 * state.EPISODE].split(64))
+    steps = state.episodes_of([*rows[: state.EPISODE]])
+    blocks = state.episodes_of(rows[: 8 * state.EPISODE].split(64))
     for storage in ("tensor", "memmap"):
         fastest = storage == "tensor"
         buffers = {
@@ -35,12 +35,6 @@ def run() -> Iterator[Row]:
             times = best_times(writers, calls=1000)
             yield speedup(f"`{storage}`: {work}", times["ours"], "TorchRL", times["TorchRL"], 3)
         buffers["ours"].close()
-
-
-def _episodes_of(items: list[Any]) -> list[Any]:
-    """Keep every episode end, but reuse the other items: fresh data is in the CPU's cache."""
-    ordinary = items[0].clone()
-    return [item.clone() if item["next", "done"].any() else ordinary for item in items]
 
 
 def _feeder(write: Any, items: list[Any]) -> Any:
