@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Annotated, Any, Self
 
@@ -14,19 +15,20 @@ from replaystore._checkpoint.document import (
     parse_document,
 )
 from replaystore._checkpoint.location import Location
-from replaystore._checkpoint.manifest import Counter, Manifest
+from replaystore._checkpoint.manifest import Counter, Manifest, rows_of
 from replaystore._data.schema import Record
 from replaystore._errors import CheckpointNotFoundError, CorruptionError, StorageError
 
 FORMAT_VERSION = 1
 MANIFEST, STAGED, SEGMENTS, LOCK = "manifest.json", "manifest.next.json", "segments", ".save.lock"
 FIRST_SAVE = ".first-save"  # Tells a first save that never finished from a lost manifest.
+MAX_SEGMENTS = 256
 SEGMENT_NAME = re.compile(r"\d{6,19}-[0-9a-f]{16}-[a-z0-9_.]{1,100}-(rows|state)")
 
 
 def _stays_inside(name: str) -> str:
     parts = name.split("/")
-    if {"", ".", ".."} & set(parts) or re.search(r"[\\:\0]", name) or len(name) > 4096:
+    if {"", ".", ".."} & set(parts) or re.search(r"[\\:\0\ud800-\udfff]", name) or len(name) > 4096:
         raise ValueError(f"the path {name!r:.80} could leave the checkpoint's folder")
     return name
 
@@ -45,7 +47,13 @@ class Segment(Record):
 
     name: str = pydantic.Field(pattern=f"^{SEGMENT_NAME.pattern}$")
     rows: Counter
-    files: list[File]
+    files: list[File] = pydantic.Field(fail_fast=True)
+
+    @pydantic.model_validator(mode="after")
+    def _files_differ(self) -> Self:
+        if len({file.name for file in self.files}) < len(self.files):
+            raise ValueError("a file is listed twice")
+        return self
 
     @property
     def size(self) -> int:
@@ -57,27 +65,55 @@ class Save(Record):
 
     version: Counter
     manifest: Manifest
-    streams: dict[str, list[Segment]]
+    streams: dict[str, Annotated[list[Segment], pydantic.Field(max_length=MAX_SEGMENTS)]]
 
     @pydantic.model_validator(mode="after")
     def _has_every_stream(self) -> Self:
         if set(self.streams) != set(self.manifest.streams):
             raise ValueError("the streams do not match the tables")
+        names = [segment.name for chain in self.streams.values() for segment in chain]
+        if len(set(names)) < len(names):
+            raise ValueError("a segment is listed twice")
+        for name, table in self.manifest.tables.items():
+            if sum(segment.rows for segment in self.streams[rows_of(name)]) < table.length:
+                raise ValueError(f"the segments hold fewer than the {table.length} rows claimed")
         return self
 
 
 class Catalog(Record):
     layout: str
     keep: int = pydantic.Field(gt=0)
-    saves: list[Save] = pydantic.Field(min_length=1)
+    saves: list[Save] = pydantic.Field(min_length=1, fail_fast=True)
+
+    @pydantic.model_validator(mode="after")
+    def _versions_ascend(self) -> Self:
+        versions = [save.version for save in self.saves]
+        if versions != sorted(set(versions)):
+            raise ValueError("the versions do not ascend")
+        return self
+
+
+def refuse_links(folder: Location, names: Iterable[str]) -> None:
+    """A link that came with a checkpoint could lead a reader, or a saver, out of its folder."""
+    root, checked = folder.local, {""}
+    for name in names if root else ():
+        while name not in checked:
+            if os.path.islink(f"{root}/{name}"):
+                raise CorruptionError(
+                    f"{folder / name} is a symbolic link, and links inside a checkpoint are not "
+                    "followed. If you trust it, copy the checkpoint with `cp -rL`."
+                )
+            checked.add(name)
+            name = name.rpartition("/")[0]
 
 
 def looks_like_checkpoint(folder: Location) -> bool:
     """Whether a save was at least begun in the folder."""
-    names = folder.listing()
-    if SEGMENTS in names and any(map(SEGMENT_NAME.fullmatch, (folder / SEGMENTS).listing())):
-        return True
-    return any(name in names and _is_ours(folder / name) for name in (MANIFEST, STAGED))
+    return (
+        _is_ours(folder / MANIFEST)
+        or any(map(SEGMENT_NAME.fullmatch, (folder / SEGMENTS).listing()))
+        or _is_ours(folder / STAGED)
+    )
 
 
 def _is_ours(file: Location) -> bool:
@@ -88,6 +124,7 @@ def _is_ours(file: Location) -> bool:
 
 
 def read_catalog(folder: Location) -> Catalog:
+    refuse_links(folder, [MANIFEST])
     try:
         return _parse(folder / MANIFEST)
     except NewerFormatError:
@@ -111,11 +148,17 @@ def _parse(file: Location) -> Catalog:
     return parse_document(raw, Catalog, FORMAT_VERSION, str(file))
 
 
-def commit_catalog(folder: Location, catalog: Catalog) -> None:
+def stage_catalog(folder: Location, catalog: Catalog) -> bytes:
+    """Write the copy that precedes a commit. The earlier save is still the one in force."""
     raw = dump_document(catalog, FORMAT_VERSION)
     # What could not be read back must not replace a save that can.
     parse_document(raw, Catalog, FORMAT_VERSION, f"The new {MANIFEST}")
     (folder / STAGED).write([raw])
+    return raw
+
+
+def commit_catalog(folder: Location, raw: bytes) -> None:
+    """Put the staged copy in force. If this fails, it may have taken effect all the same."""
     if folder.local:
         os.replace((folder / STAGED).path, (folder / MANIFEST).path)
         folder.sync()
@@ -133,26 +176,37 @@ def prepare_folder(folder: Location) -> Catalog | None:
     except NewerFormatError:
         raise
     except CheckpointNotFoundError:
+        (folder / STAGED).remove()
         remove_unused(folder, None)
         return None
     except CorruptionError:
         if not looks_like_checkpoint(folder):
             (folder / FIRST_SAVE).write([b"\n"])
         return None
-    if not folder.local and (folder / STAGED).size() is not None:
+    if (folder / STAGED).size() is not None:
         try:
             _parse(folder / MANIFEST)
         except CorruptionError:
             (folder / MANIFEST).write([dump_document(catalog, FORMAT_VERSION)])
+        (folder / STAGED).remove()  # Before the segments that it names.
     return catalog
 
 
 def refuse_foreign_files(folder: Location) -> None:
     if folder.size() is not None:
         raise StorageError(f"Cannot save to {folder}: it is a file, and this format is a folder.")
-    if (folder / MANIFEST).size() is not None and not looks_like_checkpoint(folder):
+    files = [MANIFEST, STAGED, FIRST_SAVE, LOCK]
+    refuse_links(folder, [*files, SEGMENTS])
+    names = folder.listing()
+    foreign = [SEGMENTS] if SEGMENTS in names and (folder / SEGMENTS).size() is not None else []
+    if local := folder.local:
+        foreign += [n for n in files if (local / n).exists() and not (local / n).is_file()]
+    taken = [name for name in (MANIFEST, STAGED) if name in names]
+    if taken and not looks_like_checkpoint(folder):
+        foreign += [name for name in taken if name == MANIFEST or FIRST_SAVE not in names]
+    if foreign:
         raise StorageError(
-            f"Cannot save to {folder}: its {MANIFEST} is not replaystore's, and would be "
+            f"Cannot save to {folder}: its {foreign[0]} is not replaystore's, and would be "
             "overwritten. Choose another folder."
         )
 

@@ -52,12 +52,27 @@ def encode_column(name: str, column: Array) -> tuple[Block, list[Any]]:
 def decode_column(block: Block, raw: bytes | memoryview) -> Array:
     """The column that `encode_column` was given. Raises ValueError if the bytes do not fit."""
     field = block.field
+    if len(raw) != block.size:
+        raise ValueError(f"the column {block.name!r:.80} should have {block.size} bytes")
     if block.runs:
         return _from_runs(block, raw)
     if field.kind == "tensor":
         return np.frombuffer(raw, field.column_dtype).reshape(block.rows, *field.column_shape)
-    if field.kind != "ragged":
-        return object_column(map(json.loads, bytes(raw).split(b"\n")[:-1])).reshape(block.rows)
+    return _ragged_rows(block, raw) if field.kind == "ragged" else _json_rows(block, raw)
+
+
+def _json_rows(block: Block, raw: bytes | memoryview) -> Array:
+    *lines, rest = bytes(raw).split(b"\n")
+    if rest or len(lines) != block.rows:
+        raise ValueError(f"the column {block.name!r:.80} should have {block.rows} lines")
+    try:
+        return object_column(map(json.loads, lines))
+    except RecursionError:
+        raise ValueError(f"a value of {block.name!r:.80} nests too deep") from None
+
+
+def _ragged_rows(block: Block, raw: bytes | memoryview) -> Array:
+    field = block.field
     count = block.rows * len(field.shape)
     shapes = np.frombuffer(raw[: 8 * count], "<i8").reshape(block.rows, len(field.shape))
     values, rows, start = np.frombuffer(raw[8 * count :], DTYPES[field.dtype]), [], 0
@@ -68,6 +83,8 @@ def decode_column(block: Block, raw: bytes | memoryview) -> Array:
         # A view would keep the whole chunk alive for as long as any of its rows.
         rows.append(values[start : start + size].reshape(shape).copy())
         start += size
+    if start != len(values):
+        raise ValueError(f"the column {block.name!r:.80} has values that belong to no row")
     return object_column(rows)
 
 
@@ -108,6 +125,8 @@ def decode_chunk(raw: bytes, name: str) -> Columns:
                 raise ValueError(f"it repeats the column {block.name!r}")
             chunk[block.name] = decode_column(block, memoryview(raw)[start : start + block.size])
             start += block.size + _padding(block.size)
+        if start != len(raw):
+            raise ValueError("its columns do not add up to its size")
     except (
         ValueError,
         TypeError,

@@ -9,6 +9,8 @@ import xxhash
 from replaystore._errors import CorruptionError
 
 MAX_DOCUMENT_BYTES = 64 << 20
+_MAX_VALUES = 1 << 22  # Parsed, a value takes some fifty times the bytes that spell it.
+_MAX_NESTING = 128
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 
 
@@ -36,12 +38,15 @@ def parse_document(raw: bytes, model: type[Model], format_version: int, name: st
     """Read what `dump_document` wrote. `name` says which file to blame."""
     if len(raw) > MAX_DOCUMENT_BYTES:
         raise CorruptionError(f"{name} is larger than the limit of {MAX_DOCUMENT_BYTES} bytes.")
+    if sum(map(raw.count, (b",", b"[", b"{"))) > _MAX_VALUES:
+        raise CorruptionError(f"{name} has more than the limit of {_MAX_VALUES} values.")
     try:
         content = json.loads(raw)
         version = content.pop("replaystore_format")
         del content["xxh3"]
     except (ValueError, RecursionError, KeyError, TypeError, AttributeError) as error:
-        raise CorruptionError(f"{name} is damaged, or is not replaystore's: {error!r}") from None
+        problem = f"{type(error).__name__}: {error!s:.200}"
+        raise CorruptionError(f"{name} is damaged, or is not replaystore's: {problem}") from None
     first, _, body = raw.partition(b"\n")
     intact = first == _first_line(body)
     if type(version) is not int or not 1 <= version <= format_version:
@@ -52,12 +57,23 @@ def parse_document(raw: bytes, model: type[Model], format_version: int, name: st
         )
     if not intact:
         raise CorruptionError(f"{name} is damaged: its checksum does not match.")
+    if _nests_too_deep(content):
+        raise CorruptionError(f"{name} nests deeper than the limit of {_MAX_NESTING} levels.")
     try:
         return model.model_validate(content)
     except pydantic.ValidationError as error:
-        first_error = error.errors()[0]
+        first_error = error.errors(include_url=False, include_input=False)[0]
         where = ".".join(map(str, first_error["loc"]))
-        raise CorruptionError(f"{name} is not valid: {where:.200}: {first_error['msg']}") from None
+        problem = f"{where:.200}: {first_error['msg']:.400}"
+        raise CorruptionError(f"{name} is not valid: {problem}") from None
+
+
+def _nests_too_deep(content: Any) -> bool:
+    level = [content]
+    for _ in range(_MAX_NESTING):
+        inner = (node.values() if type(node) is dict else node for node in level)
+        level = [item for items in inner for item in items if type(item) in (dict, list)]
+    return bool(level)
 
 
 class NewerFormatError(CorruptionError):

@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import ClassVar
 
+import pydantic
+
 from replaystore._checkpoint import catalog as catalogs
 from replaystore._checkpoint.catalog import SEGMENTS, Catalog, File, Save, Segment
 from replaystore._checkpoint.document import checksum
@@ -18,7 +20,6 @@ from replaystore._plugins import options
 from replaystore._plugins.components import Component
 from replaystore._protocols import Hook
 
-_MAX_SEGMENTS = 256
 _SCATTERED_BYTES = 16  # The bookkeeping of a row that does not follow on from the one before.
 
 
@@ -73,56 +74,72 @@ class FolderCheckpointer(Component, ABC):
                         "or to another place."
                     )
                 catalogs.remove_unused(location, earlier)
-            saves = earlier.saves if earlier else []
-            save = self._write_save(location, snapshot, saves[-1] if saves else None)
-            keep = self.options.keep or (earlier.keep if earlier else 1)
-            catalog = Catalog(layout=self.layout, keep=keep, saves=[*saves, save][-keep:])
-            catalogs.commit_catalog(location, catalog)
+            catalog, raw = self._stage(location, snapshot, earlier)
+            catalogs.commit_catalog(location, raw)
             catalogs.remove_unused(location, catalog)
 
-    def _write_save(self, location: Location, snapshot: Snapshot, base: Save | None) -> Save:
-        manifest, streams = snapshot.manifest, {}
+    def _stage(
+        self, location: Location, snapshot: Snapshot, earlier: Catalog | None
+    ) -> tuple[Catalog, bytes]:
+        """Write everything but the manifest itself, or else leave nothing behind."""
+        manifest, saves = snapshot.manifest, earlier.saves if earlier else []
+        base = saves[-1] if saves else None
         version = base.version + 1 if base else 1
-        lengths = {rows_of(name): table.length for name, table in manifest.tables.items()}
         folders = {
             stream: location / SEGMENTS / f"{version:06}-{manifest.token}-{stream}"
             for stream in manifest.streams
         }
         try:
-            for stream, folder in folders.items():
-                length = lengths.get(stream, 0)
-                changed = self._increment(location, snapshot, stream, base, length)
-                since = None if base is None or changed is None else base
-                streams[stream] = chain = list(since.streams[stream]) if since else []
-                folder.make_folder()
-                chunks = snapshot.chunks(stream, since.manifest if since else None)
-                files = self.write_segment(folder, chunks)
-                if files:
-                    folder.sync()
-                    rows = length if changed is None else changed
-                    chain.append(Segment(name=folder.name, rows=rows, files=files))
+            streams = {
+                stream: self._write_stream(folder, snapshot, stream, base)
+                for stream, folder in folders.items()
+            }
+            try:
+                save = Save(version=version, manifest=manifest, streams=streams)
+            except pydantic.ValidationError as error:
+                problem = f"{error.errors()[0]['loc']}: {error.errors()[0]['msg']}"
+                raise StorageError(f"Cannot record a save in {location}: {problem}") from None
+            keep = self.options.keep or (earlier.keep if earlier else 1)
+            catalog = Catalog(layout=self.layout, keep=keep, saves=[*saves, save][-keep:])
+            return catalog, catalogs.stage_catalog(location, catalog)
         except BaseException:
-            for folder in folders.values():  # Above all on a full disk, give the space back.
+            # Above all on a full disk, give the space back.
+            for debris in [location / catalogs.STAGED, *folders.values()]:
                 with suppress(OSError):
-                    folder.remove()
+                    debris.remove()
             raise
-        return Save(version=version, manifest=manifest, streams=streams)
+
+    def _write_stream(
+        self, folder: Location, snapshot: Snapshot, stream: str, base: Save | None
+    ) -> list[Segment]:
+        tables = snapshot.manifest.tables.items()
+        length = next((table.length for name, table in tables if rows_of(name) == stream), 0)
+        changed = self._increment(folder.parent, snapshot, stream, base, length)
+        since = None if changed is None else base
+        chain = list(since.streams[stream]) if since else []
+        folder.make_folder()
+        chunks = snapshot.chunks(stream, since.manifest if since else None)
+        if files := self.write_segment(folder, chunks):
+            folder.sync()
+            rows = length if changed is None else changed
+            chain.append(Segment(name=folder.name, rows=rows, files=files))
+        return chain
 
     def _increment(
-        self, location: Location, snapshot: Snapshot, stream: str, base: Save | None, length: int
+        self, segments: Location, snapshot: Snapshot, stream: str, base: Save | None, length: int
     ) -> int | None:
         """How many rows to add to the earlier save's segments, or None to write all afresh."""
         if base is None or not self.incremental or stream not in base.streams:
             return None
         chain, changed = base.streams[stream], snapshot.changed_rows(stream, base.manifest)
-        if changed is None or changed >= length or len(chain) >= _MAX_SEGMENTS:
+        if changed is None or changed >= length or len(chain) >= catalogs.MAX_SEGMENTS:
             return None
         row_bytes = chain[0].size / max(chain[0].rows, 1) if chain else 0
         grown = sum(segment.size for segment in chain) + changed * (row_bytes + _SCATTERED_BYTES)
         if grown > 2 * length * row_bytes:
             return None
         for segment in chain:
-            sizes = (location / SEGMENTS / segment.name).listing()
+            sizes = (segments / segment.name).listing()
             if any(sizes.get(file.name) != file.size for file in segment.files):
                 return None
         return changed
@@ -142,7 +159,8 @@ class FolderCheckpointer(Component, ABC):
 
         def chunk_at(stream: str, number: int) -> Columns:
             segment = save.streams[stream][-1]
-            return self.read_chunk(location / SEGMENTS / segment.name, segment.files, number)
+            with _reading(location, save, segment) as folder:
+                return self.read_chunk(folder, segment.files, number)
 
         rows = save.streams[rows_of(MAIN)]
         yield Saved(
@@ -156,16 +174,25 @@ class FolderCheckpointer(Component, ABC):
         )
 
     def _read(self, location: Location, save: Save, segment: Segment) -> Iterator[Columns]:
-        try:
-            yield from self.read_segment(location / SEGMENTS / segment.name, segment.files)
-        except CorruptionError as error:
-            current = catalogs.read_catalog(location).saves
-            if all(other.manifest.token != save.manifest.token for other in current):
-                raise CheckpointNotFoundError(
-                    f"A newer save replaced version {save.version} of {location} while it was "
-                    "being read. Load again; saving with keep=2 or more leaves readers time."
-                ) from error
-            raise
+        with _reading(location, save, segment) as folder:
+            yield from self.read_segment(folder, segment.files)
+
+
+@contextmanager
+def _reading(location: Location, save: Save, segment: Segment) -> Iterator[Location]:
+    """Give the segment's folder, and tell damage from a saver's clearing up."""
+    inside = f"{SEGMENTS}/{segment.name}"
+    catalogs.refuse_links(location, [f"{inside}/{file.name}" for file in segment.files])
+    try:
+        yield location / inside
+    except CorruptionError as error:
+        current = catalogs.read_catalog(location).saves
+        if all(other.manifest.token != save.manifest.token for other in current):
+            raise CheckpointNotFoundError(
+                f"A newer save replaced version {save.version} of {location} while it was "
+                "being read. Load again; saving with keep=2 or more leaves readers time."
+            ) from error
+        raise
 
 
 def read_file(folder: Location, file: File) -> bytes:

@@ -1,6 +1,8 @@
 """A file or folder at any fsspec URL, with the few operations that checkpoints need."""
 
+import inspect
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -14,6 +16,9 @@ from fsspec.implementations.local import LocalFileSystem
 from replaystore._errors import ConfigError, PluginError, ReplayStoreError, StorageError
 
 Url = str | os.PathLike[str]
+
+_PASSWORD = re.compile(r"(://[^/:@]*:)[^/]*@")
+_UPLOAD_PARTS = 2  # Each is held in memory. s3fs would hold ten, of 50 MiB.
 
 
 @dataclass(frozen=True)
@@ -30,10 +35,12 @@ class Location:
             return cls(LocalFileSystem(), Path(text).expanduser().absolute().as_posix())
         try:
             fs, path = fsspec.url_to_fs(text, **(storage_options or {}))
-        except ImportError as error:
-            raise PluginError(f"Cannot reach {text}: {error}") from error
-        except (ValueError, TypeError) as error:
-            raise ConfigError(f"Cannot reach {text}: {error}") from error
+        except Exception as error:  # Some clients connect at once.
+            kind: type[Exception] = ConfigError
+            if isinstance(error, ImportError | OSError):
+                kind = PluginError if isinstance(error, ImportError) else StorageError
+            reason = _without_secrets(str(error), storage_options)
+            raise kind(f"Cannot reach {_without_secrets(text)}: {reason}") from None
         return cls(fs, path.rstrip("/"))
 
     @property
@@ -53,7 +60,7 @@ class Location:
         return replace(self, path=f"{self.path.rstrip('/')}/{name}")
 
     def __str__(self) -> str:
-        return self.path if self.local else str(self.fs.unstrip_protocol(self.path))
+        return self.path if self.local else _without_secrets(self.fs.unstrip_protocol(self.path))
 
     @contextmanager
     def _remote(self) -> Iterator[Any]:
@@ -61,10 +68,17 @@ class Location:
         try:
             self.fs.invalidate_cache()
             yield self.fs
-        except (OSError, ReplayStoreError):
+        except ReplayStoreError:
             raise
         except Exception as error:
-            raise OSError(f"{self}: {error!r}") from error
+            ours = isinstance(error, OSError)
+            said = str(error) if ours else f"{self}: {error!r}"
+            shown = _without_secrets(said, getattr(self.fs, "storage_options", None))
+            if ours and shown == said:
+                raise
+            kinds = (FileNotFoundError, NotADirectoryError, PermissionError)
+            kind = next((kind for kind in kinds if isinstance(error, kind)), OSError)
+            raise kind(shown) from (error if shown == said else None)
 
     def size(self) -> int | None:
         """The file's size, or None if there is no file here."""
@@ -80,18 +94,30 @@ class Location:
             return {path.rpartition("/")[2]: n for path, n in found.items() if path != self.path}
         return {}
 
-    def read(self, limit: int) -> bytes:
-        """Up to `limit` bytes from the start of the file."""
+    def read(self, limit: int, start: int = 0) -> bytes:
+        """Up to `limit` bytes of the file, from `start` on."""
         if local := self.local:
-            if local.exists() and not local.is_file():
-                raise FileNotFoundError(f"{self} is not a regular file")
-            with local.open("rb", buffering=0) as file:
-                return file.readall() if local.stat().st_size <= limit else file.read(limit)
-        size = self.size()
-        if size is None:
-            raise FileNotFoundError(str(self))
-        with self._remote() as fs:
-            return bytes(fs.cat_file(self.path, start=0, end=min(size, limit))) if size else b""
+            if not local.is_file():  # Opening a pipe would wait for ever.
+                raise FileNotFoundError(f"{self} is missing, or is not a regular file")
+            with local.open("rb") as file:
+                left = os.fstat(file.fileno()).st_size - start
+                file.seek(start)
+                return file.read(max(0, min(limit, left)))
+        if limit <= 0:
+            return b""
+        try:
+            # One request, so that a file which is replaced meanwhile is still read whole.
+            with self._remote() as fs:
+                return bytes(fs.cat_file(self.path, start=start, end=start + limit))[:limit]
+        except FileNotFoundError:
+            raise
+        except OSError:  # Such as a range that starts at the file's end.
+            size = self.size()
+            if size is None:
+                raise FileNotFoundError(str(self)) from None
+            if size > start:
+                raise
+            return b""
 
     def write(self, parts: Iterable[Any]) -> None:
         """Write the file, and return once its content is durable."""
@@ -107,13 +133,17 @@ class Location:
     def upload(self, source: Path) -> None:
         """Copy a local file of any size to this remote location."""
         with self._remote() as fs:
-            fs.put_file(str(source), self.path)
+            in_parts = "max_concurrency" in inspect.signature(fs.put_file).parameters
+            options = {"max_concurrency": _UPLOAD_PARTS} if in_parts else {}
+            fs.put_file(str(source), self.path, **options)
 
     def make_folder(self) -> None:
         local = self.local
         if local is None:
-            with self._remote() as fs:
-                fs.makedirs(self.path, exist_ok=True)
+            # An object store has no folders, and asking for one would create a mistyped bucket.
+            if not hasattr(self.fs, "split_path"):
+                with self._remote() as fs:
+                    fs.makedirs(self.path, exist_ok=True)
         elif not local.is_dir():
             self.parent.make_folder()
             local.mkdir(exist_ok=True)
@@ -132,8 +162,15 @@ class Location:
         """Delete a file or a whole folder, if it is there."""
         local = self.local
         with suppress(FileNotFoundError), self._remote() as fs:
-            if local is None:
+            if local is None and not re.search(r"[*?\[]", self.path):
                 fs.rm(self.path, recursive=True)
+            elif local is None:  # `rm` would take the path for a pattern, and hit its neighbours.
+                found = fs.find(self.path, withdirs=True, detail=True) or {self.path: {}}
+                for path in sorted(found, reverse=True):
+                    if found[path].get("type") != "directory":
+                        fs.rm_file(path)
+                    elif not hasattr(fs, "split_path"):
+                        fs.rmdir(path)
             elif local.is_dir() and not local.is_symlink():
                 shutil.rmtree(local)
             else:
@@ -158,3 +195,17 @@ class Location:
             yield
         finally:
             lock.release()
+
+
+def _without_secrets(text: str, options: Any = None) -> str:
+    """A client may quote its options in a message, which then ends up in a log."""
+    for value in sorted(_strings_in(options), key=len, reverse=True):
+        text = re.sub(rf"(?<![^\W_]){re.escape(value)}(?![^\W_])", "***", text) if value else text
+    return _PASSWORD.sub(r"\1***@", text)
+
+
+def _strings_in(value: Any) -> list[str]:
+    items = list(value.values()) if isinstance(value, Mapping) else value
+    if isinstance(items, list | tuple):
+        return [text for item in items for text in _strings_in(item)]
+    return [value] if isinstance(value, str) else []

@@ -1,5 +1,6 @@
 """What a save says about itself, in any format, and what checkpointers exchange with core."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Protocol, Self
@@ -60,6 +61,16 @@ class Table(Record):
             or (self.length and self.row_schema is None)
         ):
             raise ValueError("the length, capacity, cursor, write id and schema contradict")
+        if self.format_hooks > len(self.hooks):
+            raise ValueError("format_hooks counts more hooks than there are")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _columns_are_addressable(self) -> Self:
+        for name, field in self.row_schema.fields.items() if self.row_schema else ():
+            sizes = [self.capacity or self.length, *field.shape, field.column_dtype.itemsize]
+            if math.prod(size or 1 for size in sizes) >= 2**63:
+                raise ValueError(f"the column {name!r:.80} is too large for any machine")
         return self
 
 
@@ -83,6 +94,16 @@ class Manifest(Record):
         }
         if self.tables.keys() != {MAIN} | members:
             raise ValueError(f"the tables must be {MAIN!r} and its members")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _options_can_be_passed(self) -> Self:
+        specs = [self.checkpointer]
+        for table in self.tables.values():
+            specs += [table.storage, *table.hooks]
+            specs += [table.buffer.sampler, table.buffer.writer] if table.buffer else []
+        if any("self" in spec.options for spec in specs):
+            raise ValueError("no component has an option called 'self'")
         return self
 
 

@@ -1,12 +1,15 @@
 """Finds the format of a checkpoint, and reads it without building a buffer."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from replaystore._checkpoint import catalog
+from replaystore._checkpoint.hooks import HookSet
 from replaystore._checkpoint.location import Location, Url
-from replaystore._checkpoint.manifest import MAIN, Saved, Snapshot
+from replaystore._checkpoint.manifest import MAIN, Saved, Snapshot, rows_of
+from replaystore._checkpoint.rows import saved_rows
 from replaystore._data.schema import Field, Record
 from replaystore._errors import (
     CheckpointNotFoundError,
@@ -136,11 +139,24 @@ def verify(
     """Check every byte of one version, or of all. Damage raises `CorruptionError`."""
     summary = inspect(url, version=version, storage_options=storage_options)
     checked: set[str] = set()
-    for number in summary.versions if version is None else [version]:
+    for number in reversed(summary.versions) if version is None else [version]:
         with open_saved(Location.of(url, storage_options), number) as saved:
+            if number == summary.version:  # Older saves mostly share its segments.
+                checked |= _check_rows(saved)
             for stream in saved.manifest.streams:
                 for name, chunks in saved.segments(stream).items():
                     for _ in () if name in checked else chunks:
                         pass
                     checked.add(name)
     return summary
+
+
+def _check_rows(saved: Saved) -> set[str]:
+    """Read the rows as a load would, where that needs no user's hook. Name the segments read."""
+    read: set[str] = set()
+    for name, table in saved.manifest.tables.items():
+        known = registry().names("hook")
+        if not table.user_hooks and all(h.registered and h.type in known for h in table.hooks):
+            deque(saved_rows(saved, name, HookSet().matching(table.hooks)), maxlen=0)
+            read |= saved.segments(rows_of(name)).keys()
+    return read

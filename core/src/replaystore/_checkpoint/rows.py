@@ -49,7 +49,7 @@ def _problem(chunk: Columns, table: Table) -> str | None:
     for name in [name for name, field in fields.items() if field.kind == "object"]:
         fields[name + PICKLED] = Field(dtype="uint8", shape=(None,))
     if differing := chunk.keys() ^ {*fields, *BOOKKEEPING}:
-        return f"the columns {sorted(differing)} are missing or unexpected"
+        return f"the columns {sorted(differing)!s:.300} are missing or unexpected"
     rows = chunk["@slot"].shape[:1]
     for name in BOOKKEEPING:
         marks = chunk[name]
