@@ -1,4 +1,4 @@
-"""Rows in memory-mapped files. Use it as `replaystore.make_storage("memmap", ...)`."""
+"""Rows in memory-mapped files: the storage and the checkpointer that are named "memmap"."""
 
 import replaystore as rs
 
@@ -13,5 +13,11 @@ def replaystore_entries() -> list[rs.Entry]:
             "memmap",
             "replaystore_memmap._storage:MemmapStorage",
             "Files on disk that survive a kill and are shared between processes",
-        )
+        ),
+        rs.Entry(
+            "checkpointer",
+            "memmap",
+            "replaystore_memmap._checkpointer:MemmapCheckpointer",
+            "A folder that TensorDict.load_memmap opens",
+        ),
     ]
