@@ -4,10 +4,10 @@ from conformance.small_plugins import OneFile
 from replaystore.testing import CheckpointerSuite
 
 
-class TestNative(CheckpointerSuite):
-    @pytest.fixture
-    def checkpointer(self):
-        return "native"
+class TestBuiltIn(CheckpointerSuite):
+    @pytest.fixture(params=["native", "flat", "nested"])
+    def checkpointer(self, request):
+        return request.param
 
 
 class TestSingleFile(CheckpointerSuite):

@@ -11,3 +11,9 @@ class TestSharedObservations(HookSuite):
         if request.param == "registered":
             return register("hook", SharedObservations)
         return SharedObservations()
+
+
+class TestBuiltIn(HookSuite):
+    @pytest.fixture(params=["flat", "nested"])
+    def hook(self, request):
+        return request.param
