@@ -8,6 +8,7 @@ from replaystore._checkpoint.folder import FolderCheckpointer, read_file
 from replaystore._checkpoint.location import Location
 from replaystore._checkpoint.manifest import Manifest, Saved, Snapshot
 from replaystore._data.chunks import field_of
+from replaystore._plugins.components import build
 
 __all__ = [
     "Block",
@@ -18,6 +19,7 @@ __all__ = [
     "NestedHook",
     "Saved",
     "Snapshot",
+    "build",
     "checksum",
     "decode_column",
     "dump_document",

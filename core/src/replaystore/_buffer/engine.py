@@ -181,7 +181,11 @@ class LocalEngine:
         live = slots.reshape(-1) if real is None else slots.reshape(-1)[real]
         columns = storage.gather(live, names)
         check_ends(storage, reading.done, live, columns)
-        return columns if real is None or real.all() else batches.pad(columns, real, reading.schema)
+        return (
+            columns
+            if real is None or real.all()
+            else batches.pad(columns, real, storage.schema or reading.schema)
+        )
 
     def update_priority(self, slots: Array, priorities: Array, write_ids: Array | None) -> bool:
         storage = self._storage

@@ -46,7 +46,7 @@ def chunks_by_episode(frozen: FrozenRows) -> Iterator[Columns]:
 
 
 def _chunks(frozen: FrozenRows, slots: Array, episode_ends: Array) -> Iterator[Columns]:
-    fixed = frozen.schema and all(f.kind == "tensor" for f in frozen.schema.fields.values())
+    fixed = not frozen.rows_vary
     # Rows of varying size may be larger than those seen so far, so their batches grow slowly.
     row_bytes, most = frozen.row_bytes, len(slots) if fixed else _FIRST_BATCH
     pieces: list[Columns] = []

@@ -12,7 +12,7 @@ from replaystore._checkpoint.opening import choose_format, open_saved, write_che
 from replaystore._checkpoint.parts import Part
 from replaystore._checkpoint.restore import read_state, restore
 from replaystore._checkpoint.snapshot import take_snapshot
-from replaystore._plugins.components import build, describe
+from replaystore._plugins.components import build, recorded_choice
 from replaystore._plugins.registry import registry
 from replaystore._protocols import Storage
 
@@ -60,8 +60,7 @@ def convert(
                 )
             staged = replace(saved, manifest=saved.manifest.model_copy(update={"tables": tables}))
             restore(parts, staged, allow_pickle=allow_pickle)
-        spec = describe("checkpointer", writer)
-        with take_snapshot(parts, spec, writer.hooks, allow_pickle) as snapshot:
+        with take_snapshot(parts, writer, allow_pickle) as snapshot:
             write_checkpoint(writer, destination, snapshot)
 
 
@@ -70,6 +69,10 @@ def _constant(value: Any) -> Any:
 
 
 def _staging_storage(table: Table, size: int) -> Storage:
+    if table.packer is not None:  # Unpacked, the rows could be a hundred times the size.
+        choice = recorded_choice("storage", table.storage, "storage") | {"capacity": size}
+        packed: Storage = build("storage", choice, Storage)
+        return packed
     name = "memmap" if "memmap" in registry().names("storage") else "tensor"
     if table.row_schema and any(f.kind == "object" for f in table.row_schema.fields.values()):
         name = "list"

@@ -8,6 +8,8 @@ import torch
 from replaystore._checkpoint.chunk_file import decode_chunk, encode_chunk
 from replaystore._checkpoint.document import checksum, dump_document, parse_document
 from replaystore._checkpoint.manifest import Manifest, Saved, Snapshot
+from replaystore._checkpoint.parts import Part
+from replaystore._checkpoint.snapshot import take_snapshot
 from replaystore._data.dtypes import Columns
 from replaystore._data.schema import Record
 from replaystore._errors import CorruptionError
@@ -21,7 +23,12 @@ class _Index(Record):
     checksums: dict[str, list[str]]
 
 
-def to_state_dict(snapshot: Snapshot) -> dict[str, Any]:
+def to_state_dict(parts: Mapping[str, Part], allow_pickle: bool) -> dict[str, Any]:
+    with take_snapshot(parts, None, allow_pickle) as snapshot:
+        return _encode(snapshot)
+
+
+def _encode(snapshot: Snapshot) -> dict[str, Any]:
     state: dict[str, Any] = {}
     checksums: dict[str, list[str]] = {stream: [] for stream in snapshot.manifest.streams}
     for stream, sums in checksums.items():

@@ -29,7 +29,8 @@ class Table(Record):
     """One storage's rows, and the buffer around it if there was one.
 
     `hooks` is the chain that the rows went through, in saving order; the last `format_hooks` of
-    them are the checkpointer's own. `members` names the storages that this one is made of, whose
+    them are the checkpointer's own. `packer` turns the rows back into plain columns, if they are
+    in their storage's own form. `members` names the storages that this one is made of, whose
     tables are called "<table>.0", "<table>.1" and so on. `state` is JSON in which
     `{"@array": name}` stands for a column of the table's state stream.
     """
@@ -43,6 +44,7 @@ class Table(Record):
     added: Counter
     hooks: list[Spec] = pydantic.Field(default=[], max_length=64)
     format_hooks: int = pydantic.Field(default=0, ge=0)
+    packer: Spec | None = None
     members: list[str] = []
     buffer: BufferRecord | None = None
     state: Any = None

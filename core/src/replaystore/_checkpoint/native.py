@@ -23,7 +23,7 @@ class Native(FolderCheckpointer):
         transfers: int = pydantic.Field(default=4, ge=1, le=64)
 
     layout = "native"
-    incremental = True
+    incremental = keeps_packed_rows = True
 
     def write_segment(self, folder: Location, chunks: Iterator[Columns]) -> list[File]:
         def write(item: tuple[int, Columns]) -> File:

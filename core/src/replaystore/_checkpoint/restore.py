@@ -12,15 +12,16 @@ from replaystore._checkpoint.objects import decode_objects
 from replaystore._checkpoint.parts import Part, Resume
 from replaystore._checkpoint.progress import with_progress
 from replaystore._checkpoint.row_functions import apply_functions
-from replaystore._checkpoint.rows import saved_rows
+from replaystore._checkpoint.rows import check_chunk, saved_rows
 from replaystore._checkpoint.snapshot import remember_save
 from replaystore._checkpoint.state import join_state
-from replaystore._data.chunks import take
+from replaystore._data.chunks import PACKED, take
 from replaystore._data.dtypes import Array, Columns
 from replaystore._data.leaves import LeafConverter
 from replaystore._data.schema import Schema
 from replaystore._errors import ConfigError, CorruptionError, ReplayStoreError
-from replaystore._protocols import Storage
+from replaystore._plugins.components import build, describe, recorded_choice
+from replaystore._protocols import Packer, Storage, SupportsPacking
 
 
 class Placement:
@@ -91,12 +92,34 @@ class _TableLoad:
         self._placement = Placement(self._table, part.storage.capacity, keep_newest)
         self._chain = part.hooks.matching(self._table.hooks)
         self._state = read_state(saved, part.table)
+        self._packer: Packer | None = None
+        self._stays_packed = False
+        if (spec := self._table.packer) and (schema := self._table.row_schema):
+            own = part.storage.packer() if isinstance(part.storage, SupportsPacking) else None
+            if own is not None and describe("packer", own) == spec:
+                self._packer = own
+                self._stays_packed = part.storage.adapt(schema) == schema and not part.hooks.on_load
+            else:
+                self._packer = build("packer", recorded_choice("packer", spec, "storage"), Packer)
+            self._chain.insert(0, self._packer)
+
+    def _unpacked(
+        self, chunks: Iterator[Columns], packer: Packer, schema: Schema
+    ) -> Iterator[Columns]:
+        for packed in chunks:
+            for chunk in packer.unpack(packed, schema):
+                check_chunk(chunk, self._table, self._saved.path)
+                yield chunk
 
     def read(self, label: str) -> tuple[Schema | None, Iterator[Columns]]:
         chunks = saved_rows(self._saved, self.part.table, self._chain)
         chunks = with_progress(chunks, self._table.length, label)
         if (stored := self._table.row_schema) is None:
             return None, chunks
+        if self._stays_packed:
+            return stored, chunks
+        if self._packer is not None:
+            chunks = self._unpacked(chunks, self._packer, stored)
         chunks = (decode_objects(chunk, stored, self._allow_pickle) for chunk in chunks)
         given, chunks = apply_functions(self.part.hooks.on_load, stored, chunks)
         schema = self.part.storage.adapt(given)
@@ -159,4 +182,7 @@ def _write(storage: Storage, chunk: Columns, placement: Placement) -> None:
     storage.ledger.reserve(last + 1)
     for name, marks in storage.ledger.marks.items():
         marks[where] = chunk.pop(f"@{name}")
-    storage.write(slots, chunk)
+    if PACKED in chunk and isinstance(storage, SupportsPacking):
+        storage.write_packed(slots, chunk)
+    else:
+        storage.write(slots, chunk)

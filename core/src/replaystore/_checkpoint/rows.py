@@ -7,7 +7,7 @@ import numpy as np
 from replaystore._checkpoint.hooks import run_loading
 from replaystore._checkpoint.manifest import Saved, Table, rows_of
 from replaystore._checkpoint.objects import PICKLED
-from replaystore._data.chunks import BOOKKEEPING, take
+from replaystore._data.chunks import BOOKKEEPING, PACKED, take
 from replaystore._data.dtypes import DTYPES, Array, Columns
 from replaystore._data.schema import Field
 from replaystore._data.values import is_json
@@ -16,14 +16,14 @@ from replaystore._protocols import Hook
 
 
 def saved_rows(saved: Saved, name: str, hooks: Sequence[Hook]) -> Iterator[Columns]:
-    """Yield chunks whose slots ascend. Objects are still in their stored form."""
+    """Yield chunks whose slots ascend. Objects, and packed rows, are still in their stored form."""
     table = saved.manifest.tables[name]
     with failing_as(f"load the {table.length} rows that {saved.path} claims to hold"):
         seen = np.zeros(table.length, bool)
     count = 0
     for segment, chunks in saved.segments(rows_of(name)).items():
         for chunk in run_loading(hooks, chunks):
-            check_chunk(chunk, table, f"{saved.path}, segment {segment}")
+            check_chunk(chunk, table, f"{saved.path}, segment {segment}", table.packer is not None)
             slots = chunk["@slot"] = chunk["@slot"].astype(np.int64)
             fresh = ~seen[slots]
             if not (slots[1:] > slots[:-1]).all():
@@ -39,18 +39,22 @@ def saved_rows(saved: Saved, name: str, hooks: Sequence[Hook]) -> Iterator[Colum
         raise CorruptionError(f"{saved.path} holds {count} of its {table.length} rows.")
 
 
-def check_chunk(chunk: Columns, table: Table, place: str) -> None:
-    if problem := _problem(chunk, table):
+def check_chunk(chunk: Columns, table: Table, place: str, packed: bool = False) -> None:
+    if problem := _problem(chunk, table, packed):
         raise CorruptionError(f"In {place}, {problem}.")
 
 
-def _problem(chunk: Columns, table: Table) -> str | None:
+def _problem(chunk: Columns, table: Table, packed: bool) -> str | None:
     fields = dict(table.row_schema.fields) if table.row_schema else {}
     for name in [name for name, field in fields.items() if field.kind == "object"]:
         fields[name + PICKLED] = Field(dtype="uint8", shape=(None,))
-    if differing := chunk.keys() ^ {*fields, *BOOKKEEPING}:
+    if packed:  # The packer vouches for its own column, and for the fields inside it.
+        fields = {name: field for name, field in fields.items() if name in chunk}
+    if differing := chunk.keys() ^ {*fields, *BOOKKEEPING, *([PACKED] if packed else [])}:
         return f"the columns {sorted(differing)!s:.300} are missing or unexpected"
     rows = chunk["@slot"].shape[:1]
+    if packed and chunk[PACKED].shape != rows:
+        return f"the column {PACKED!r} is malformed"
     for name in BOOKKEEPING:
         marks = chunk[name]
         if marks.ndim != 1 or marks.shape != rows or marks.dtype.kind not in "iub":

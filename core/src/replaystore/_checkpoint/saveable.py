@@ -17,7 +17,7 @@ from replaystore._checkpoint.parts import Part
 from replaystore._checkpoint.restore import restore
 from replaystore._checkpoint.snapshot import take_snapshot
 from replaystore._errors import StorageError
-from replaystore._plugins.components import Spec, describe, places
+from replaystore._plugins.components import places
 from replaystore._protocols import Checkpointer
 
 
@@ -62,8 +62,7 @@ class Saveable(ABC):
                 )
         with self._starting_save, ExitStack() as stack:
             self.wait_for_save()
-            spec = describe("checkpointer", writer)
-            snapshot = stack.enter_context(take_snapshot(parts, spec, writer.hooks, allow_pickle))
+            snapshot = stack.enter_context(take_snapshot(parts, writer, allow_pickle))
             held = stack.pop_all()
 
             def work() -> None:
@@ -112,8 +111,7 @@ class Saveable(ABC):
 
     def state_dict(self, *, allow_pickle: bool = False) -> dict[str, Any]:
         """A checkpoint in memory, made of strings and tensors, to embed in a `torch.save`."""
-        with take_snapshot(parts_of(self), Spec(type="state_dict"), (), allow_pickle) as snapshot:
-            return in_memory.to_state_dict(snapshot)
+        return in_memory.to_state_dict(parts_of(self), allow_pickle)
 
     def load_state_dict(
         self,

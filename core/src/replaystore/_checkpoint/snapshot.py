@@ -1,7 +1,7 @@
 """Rows and state at one moment, as a checkpointer wants them."""
 
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from functools import cached_property
@@ -18,17 +18,24 @@ from replaystore._checkpoint.state import split_state
 from replaystore._data.dtypes import Columns
 from replaystore._data.schema import Schema
 from replaystore._plugins.components import Spec, describe
-from replaystore._protocols import Hook, Storage
+from replaystore._protocols import Checkpointer, Storage, SupportsPacking
 from replaystore._storage.frozen import FrozenRows
 
 _REMEMBERED_SAVES = 64
+_SAME_FOR_SEGMENTS = ("hooks", "packer", "row_schema")
 
 
 @contextmanager
 def take_snapshot(
-    parts: Mapping[str, Part], checkpointer: Spec, format_hooks: Sequence[Hook], allow_pickle: bool
+    parts: Mapping[str, Part], checkpointer: Checkpointer | None, allow_pickle: bool
 ) -> Iterator["LiveSnapshot"]:
-    """Fix one moment in every part. The rows are read later, when they are asked for."""
+    """Fix one moment in every part. The rows are read later, when they are asked for.
+
+    With no checkpointer, the snapshot is for a state dict.
+    """
+    spec = (
+        Spec(type="state_dict") if checkpointer is None else describe("checkpointer", checkpointer)
+    )
     token = secrets.token_hex(8)
     with ExitStack() as reserved:
         frozen = {name: reserved.enter_context(p.storage.freeze()) for name, p in parts.items()}
@@ -36,10 +43,10 @@ def take_snapshot(
             for part in parts.values():
                 locked.enter_context(part.storage.lock)
             tables = {
-                name: _TableSnapshot(part, frozen[name], token, format_hooks, allow_pickle)
+                name: _TableSnapshot(part, frozen[name], token, checkpointer, allow_pickle)
                 for name, part in parts.items()
             }
-        yield LiveSnapshot(tables, token, checkpointer)
+        yield LiveSnapshot(tables, token, spec)
 
 
 class LiveSnapshot:
@@ -77,13 +84,19 @@ class _TableSnapshot:
         part: Part,
         frozen: FrozenRows,
         token: str,
-        format_hooks: Sequence[Hook],
+        checkpointer: Checkpointer | None,
         allow_pickle: bool,
     ) -> None:
-        frozen.begin()
+        format_hooks = () if checkpointer is None else checkpointer.hooks
         self._part, self._frozen, self._allow_pickle = part, frozen, allow_pickle
         self._chain = [*part.hooks.chain, *format_hooks]
         self._by_episode = any(getattr(hook, "by_episode", False) for hook in self._chain)
+        # Users' hooks, and formats that other programs read, need the plain columns.
+        may_pack = checkpointer is None or getattr(checkpointer, "keeps_packed_rows", False)
+        plain = part.hooks.chain or part.hooks.on_save or self._by_episode or not may_pack
+        packing = None if plain or not isinstance(part.storage, SupportsPacking) else part.storage
+        self._packer = None if packing is None else packing.packer()
+        frozen.begin(None if packing is None else packing.read_packed)
         self.arrays: Columns = {}
         buffer, state = part.capture()
         self._facts: dict[str, Any] = {
@@ -95,6 +108,7 @@ class _TableSnapshot:
             "added": frozen.added,
             "hooks": [describe("hook", hook) for hook in self._chain],
             "format_hooks": len(format_hooks),
+            "packer": self._packer and describe("packer", self._packer),
             "members": part.members,
             "buffer": buffer,
             "state": split_state(state, self.arrays),
@@ -119,7 +133,10 @@ class _TableSnapshot:
         repeatable = all(hook.registered for hook in hooks) and not self._part.hooks.on_save
         if known != self._frozen.generation or not repeatable or self._by_episode:
             return None
-        return self._frozen.count_since(earlier.write_id) if hooks == earlier.hooks else None
+        alike = all(
+            getattr(earlier, key) == getattr(self.record, key) for key in _SAME_FOR_SEGMENTS
+        )
+        return self._frozen.count_since(earlier.write_id) if alike else None
 
     def chunks(self, earlier: Table | None) -> Iterator[Columns]:
         (schema, chunks), rows = self._mapped, self._frozen.length
@@ -129,7 +146,8 @@ class _TableSnapshot:
             chunks = chunks_by_slot(self._frozen, earlier.write_id)
             rows = self._frozen.count_since(earlier.write_id)
         chunks = (encode_objects(chunk, schema, self._allow_pickle) for chunk in chunks)
-        return run_saving(self._chain, with_progress(chunks, rows, "Saving"))
+        chunks = with_progress(chunks, rows, "Saving")
+        return run_saving(self._chain, self._packer.save(chunks) if self._packer else chunks)
 
 
 def remember_save(storage: Storage, token: str, table: str) -> None:

@@ -10,6 +10,7 @@ from replaystore._data.schema import Field
 from replaystore._errors import SchemaError
 
 CHUNK_BYTES = 8 << 20
+PACKED = "@packed"
 BOOKKEEPING = ("@slot", "@write_id", "@episode", "@step", "@last")
 
 

@@ -1,6 +1,6 @@
 """Works out a schema from the first write and the user's overrides."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -85,23 +85,15 @@ class _Inference:
             if not isinstance(key, str | int) or isinstance(key, bool):
                 raise leaves.refusal(path, f"keys must be strings or integers, not {key!r}")
             nodes.append(self.describe([item[key] for item in items if key in item], (*path, key)))
+        own_batch = tuple(first.batch_size[self._dims :]) if kind in TENSORDICTS else ()
         named = kind in ("tensorclass", "namedtuple")
         return Branch(
             type=kind,
             key=path[-1] if path else "",
             children=tuple(nodes),
-            batch_shape=self._batch_shape(first, nodes, path) if kind in TENSORDICTS else (),
+            batch_shape=steady_batch_shape(own_batch, nodes, path, self.fields),
             class_name=containers.remember_class(type(first)) if named else "",
         )
-
-    def _batch_shape(self, value: Any, nodes: list[Branch | Leaf], path: Path) -> tuple[int, ...]:
-        """The part of a TensorDict's own batch size that no ragged field makes vary."""
-        shape = tuple(value.batch_size[self._dims :])
-        for node in nodes:
-            for inner, _ in walk_leaves(node, (*path, node.key)):
-                if None in (sizes := self.fields[column_name(inner)].shape):
-                    shape = shape[: sizes.index(None)]
-        return shape
 
     def _take_override(self, path: Path) -> Override | None:
         name = column_name(path)
@@ -172,6 +164,17 @@ class _Inference:
             shape=shape if override.shape is None else override.shape,
             round=override.round,
         )
+
+
+def steady_batch_shape(
+    shape: tuple[int, ...], nodes: Sequence[Branch | Leaf], path: Path, fields: Mapping[str, Field]
+) -> tuple[int, ...]:
+    """The part of a TensorDict's own batch size that no ragged field makes vary."""
+    for node in nodes:
+        for inner, _ in walk_leaves(node, (*path, node.key)):
+            if None in (sizes := fields[column_name(inner)].shape):
+                shape = shape[: sizes.index(None)]
+    return shape
 
 
 def _all_numpy(data: Any) -> bool:

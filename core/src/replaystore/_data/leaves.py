@@ -18,6 +18,14 @@ from replaystore._errors import SchemaError
 Batch = tuple[int, ...]
 
 
+class ShapeError(SchemaError):
+    """A row's shape would fit the shape `wider`. One that `broadcasts` may have been meant to."""
+
+    path: Path
+    wider: tuple[int | None, ...]
+    broadcasts: bool
+
+
 def refusal(path: Path, problem: str, *overrides: dict[str, Any]) -> SchemaError:
     key = as_key(path)
     fixes = " or ".join(f"schema={ {key: override} }" for override in overrides)
@@ -158,7 +166,12 @@ class LeafConverter:
             if len(shape) != len(field.shape):
                 raise refusal(self._path, f"{problem}; reshape it")
             wider = [a if a == b else None for a, b in zip(field.shape, shape, strict=True)]
-            raise refusal(self._path, problem, {"shape": wider})
+            error = ShapeError(*refusal(self._path, problem, {"shape": wider}).args)
+            error.path, error.wider = self._path, tuple(wider)
+            error.broadcasts = all(
+                b in (1, a) for a, b in zip(field.shape, shape, strict=True) if a is not None
+            )
+            raise error
         result = cast_exactly(array, DTYPES[field.dtype], field.round)
         if result is None:
             raise self._inexact(array)

@@ -36,7 +36,7 @@ class Spec(Record):
     options: dict[str, Any] = pydantic.Field(default_factory=dict)
 
 
-def build(kind: str, choice: Any, protocol: type, **options: Any) -> Any:
+def build(kind: str, choice: Any, protocol: type, /, **options: Any) -> Any:
     """Turn an instance, a name or a mapping with `type` into a component."""
     if isinstance(choice, Mapping):
         options = {**choice, **options}

@@ -16,6 +16,12 @@ from replaystore._plugins.entries import PROJECT, Entry, Specification
 # The extra that provides each of this project's optional components.
 _EXTRAS = {(kind, name): name for kind in ("storage", "checkpointer") for name in ("memmap", "h5")}
 _EXTRAS["storage", "ensemble"] = "ensemble"
+_EXTRAS |= {
+    (kind, name): "compressed"
+    for kind in ("storage", "packer")
+    for name in ("compressed", "frames")
+}
+_EXTRAS |= {("codec", name): "compressed" for name in ("lz4", "zstd")}
 _PROGRAM = "this program"
 _KINDS = ("storage", "sampler", "writer", "checkpointer", "hook", "dataset")
 # Some libraries call sys.exit when they cannot start.

@@ -13,16 +13,19 @@ from replaystore._checkpoint.parts import Part
 from replaystore._checkpoint.saveable import Saveable
 from replaystore._data.dtypes import Array, Columns
 from replaystore._data.flatten import Flattener
+from replaystore._data.leaves import ShapeError
 from replaystore._data.names import Key
 from replaystore._data.rebuild import Builder, make_builder
 from replaystore._data.schema import Schema
+from replaystore._data.widening import widen_to_fit
 from replaystore._errors import CorruptionError, EmptyError, StorageError, failing_as
 from replaystore._forking import watch_forks
 from replaystore._plugins.components import Component, build, places
 from replaystore._protocols import Storage
 from replaystore._storage import indexing
+from replaystore._storage.copying import copy_in, copy_out
 from replaystore._storage.frozen import FrozenRows
-from replaystore._storage.ledger import LEDGER_ARRAYS, LENGTH, Ledger, Write
+from replaystore._storage.ledger import LENGTH, Ledger, Write
 from replaystore._storage.options import StorageOptions
 from replaystore._storage.stream import DONE_KEY, Stream, assign_rows
 
@@ -40,6 +43,10 @@ class BaseStorage(Component, Saveable):
 
     Options: ClassVar[type[StorageOptions]] = StorageOptions
     holds_objects: ClassVar[bool] = False
+    #: Whether a row of another shape makes its field ragged, which `adopt` then announces.
+    shapes_may_vary: ClassVar[bool] = False
+    #: Whether a `write` that raises an Exception has left the live rows as they were.
+    fails_cleanly: ClassVar[bool] = False
     #: Set it, and override `read_on_device`, to exchange tensors without going through the host.
     device: torch.device | None = None
     journal: Journal | None = None
@@ -184,31 +191,13 @@ class BaseStorage(Component, Saveable):
         """Pickling copies the rows, unless the backend overrides this to share them."""
         if places(self):
             raise TypeError(f"A {type(self).__name__} with a path cannot be copied. Use save().")
-        with self.lock:
-            self._check_usable()
-            length = self.ledger.length
-            return {
-                "options": self.options.model_dump(exclude_unset=True),
-                "hooks": self.hooks,
-                "schema": self._schema,
-                "columns": self.read(np.arange(length), self._names) if length else {},
-                "ledger": self.ledger.copy_out(),
-                "side_arrays": {
-                    name: array.copy()
-                    for name, array in self._side_arrays.items()
-                    if name not in LEDGER_ARRAYS
-                },
-            }
+        options = self.options.model_dump(exclude_unset=True)
+        return {"options": options, "hooks": self.hooks, **copy_out(self, self._side_arrays)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         type(self).__init__(self, **state["options"])
         self.hooks = state["hooks"]
-        with self.replacing(state["schema"]):
-            self.ledger.copy_in(*state["ledger"])
-            for name, array in state["side_arrays"].items():
-                self.side_array(name, len(array), array.dtype)[:] = array
-            if state["columns"]:
-                self.write(np.arange(self.ledger.length), state["columns"])
+        copy_in(self, state)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self)}/{self.capacity} rows, {list(self._names)})"
@@ -244,7 +233,13 @@ class BaseStorage(Component, Saveable):
                 flattener = self._flattener or Flattener(
                     self.options.first_schema(data, dims, self.holds_objects)
                 )
-                columns, batch = flattener(data, dims)
+                try:
+                    columns, batch = flattener(data, dims)
+                except ShapeError:
+                    if not self.shapes_may_vary:
+                        raise
+                    flattener = widen_to_fit(flattener, data, dims, self.options.declared_shapes)
+                    columns, batch = flattener(data, dims)
                 write = plan(self, flattener.schema, columns, batch)
                 if self._schema is None:
                     self._reset(flattener.schema)
@@ -253,9 +248,12 @@ class BaseStorage(Component, Saveable):
                     self.ledger.publish(write)
                     self.ledger.note(write)
                     return write
-                if self._frozen is not None and not self._frozen.preserve(write.slots):
+                wider = flattener is not self._flattener
+                if self._frozen is not None and (wider or not self._frozen.preserve(write.slots)):
                     wait: Callable[[], None] | None = self._frozen.wait
                 elif (wait := self.held_by_other_saver()) is None:
+                    if wider:
+                        self.adopt(flattener.schema)
                     self._apply(write)
                     return write
             if wait is not None:
@@ -274,7 +272,7 @@ class BaseStorage(Component, Saveable):
             with failing_as(f"write to {type(self).__name__}"):
                 if journal is not None:
                     journal.rollback()
-                else:
+                elif not (self.fails_cleanly and isinstance(error, Exception)):
                     self._salvage(write, interrupted=not isinstance(error, Exception))
                 raise
         if write.where is write.slots:

@@ -1,7 +1,7 @@
 """A view of the rows as they were at one moment, read while writing goes on."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -26,19 +26,19 @@ class FrozenRows:
         self._kept: dict[int, Columns] = {}
         self._freed = threading.Event()
 
-    def begin(self) -> None:
+    def begin(self, read_packed: Callable[[Array], Columns] | None) -> None:
         """Fix the moment. Call it with the storage locked."""
-        ledger = self._storage.ledger
+        storage, ledger = self._storage, self._storage.ledger
         self.schema, self.cursor, length = self._storage.schema, ledger.cursor, ledger.length
         self.write_id, self.added = ledger.newest_write_id, ledger.added
         self.generation = ledger.generation
-        self._names = tuple(self.schema.fields) if self.schema else ()
+        fields = self.schema.fields if self.schema else {}
+        self._rows = read_packed or (lambda slots: storage.read(slots, tuple(fields)))
+        self.rows_vary = read_packed is not None or any(f.kind != "tensor" for f in fields.values())
         # Halves the bookkeeping in a checkpoint for all but the longest runs.
         self._integer = np.uint32 if self.write_id < 2**32 else np.int64
         probes = np.linspace(0, length - 1, min(length, 4), dtype=np.int64)
-        self.row_bytes = (
-            columns_size(self._live(probes, self._names)) // len(probes) if length else 1
-        )
+        self.row_bytes = columns_size(self._live(probes)) // len(probes) if length else 1
         size = self._block_rows = max(1, _BLOCK_BYTES // self.row_bytes)
         self._unread = np.minimum(size, length - np.arange(0, length, size))
         self.length = length
@@ -59,7 +59,7 @@ class FrozenRows:
                 if self._kept_bytes >= KEPT_BYTES:
                     return False
                 rows = np.arange(block * size, min((block + 1) * size, self.length))
-                self._kept[block] = self._live(rows, self._names)
+                self._kept[block] = self._live(rows)
                 self._kept_bytes += columns_size(self._kept[block])
         return True
 
@@ -76,11 +76,11 @@ class FrozenRows:
     def marks(self, slots: Array) -> Columns:
         """The bookkeeping columns of rows that are still to be read."""
         with self._storage.lock:
-            return self._as_it_was(slots, ())
+            return self._as_it_was(slots, marks_only=True)
 
     def read(self, slots: Array) -> Columns:
         with self._storage.lock:
-            columns = self._as_it_was(slots, self._names)
+            columns = self._as_it_was(slots)
             self.skip(slots)
         return columns
 
@@ -91,8 +91,8 @@ class FrozenRows:
                 self._kept_bytes -= columns_size(self._kept.pop(block))
         self._freed.set()
 
-    def _as_it_was(self, slots: Array, names: Sequence[str]) -> Columns:
-        columns = self._live(slots, names)
+    def _as_it_was(self, slots: Array, marks_only: bool = False) -> Columns:
+        columns = self._live(slots, marks_only)
         newer = np.flatnonzero(self._storage.ledger.write_id.take(slots) > self.write_id)
         blocks, offsets = np.divmod(slots[newer], self._block_rows)
         for block in np.unique(blocks).tolist():
@@ -101,8 +101,8 @@ class FrozenRows:
                 column[newer[chosen]] = self._kept[block][name][offsets[chosen]]
         return columns
 
-    def _live(self, slots: Array, names: Sequence[str]) -> Columns:
-        columns = self._storage.read(slots, names) if names else {}
+    def _live(self, slots: Array, marks_only: bool = False) -> Columns:
+        columns = {} if marks_only else self._rows(slots)
         columns["@slot"] = slots.astype(self._integer)
         for name, marks in self._storage.ledger.marks.items():
             column = marks.take(slots)

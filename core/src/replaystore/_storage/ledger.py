@@ -11,7 +11,6 @@ from replaystore._data.dtypes import Array, Columns
 
 LENGTH, CURSOR, WRITE_ID, ADDED, SCATTERED, GENERATION = range(6)
 MARKS = {"write_id": np.int64, "episode": np.int64, "step": np.int64, "last": np.bool_}
-LEDGER_ARRAYS = ("counters", *MARKS)
 _MOST_NOTED_SLOTS = 1 << 16
 
 
@@ -110,15 +109,6 @@ class Ledger:
         counters[ADDED] = added
         counters[SCATTERED] = scattered
         counters[LENGTH] = length
-
-    def copy_out(self) -> tuple[Array, Columns]:
-        return np.array(self.counters), {n: m[: self.length].copy() for n, m in self.marks.items()}
-
-    def copy_in(self, counters: Array, marks: Columns) -> None:
-        self.reserve(int(counters[LENGTH]))
-        for name, column in marks.items():
-            self.marks[name][: len(column)] = column
-        np.asarray(self.counters)[:] = counters
 
     def restart(self, length: int = 0, cursor: int = 0, write_id: int = 0, added: int = 0) -> None:
         """Begin a new generation. The length goes last, so a kill in between leaves no rows."""

@@ -8,7 +8,8 @@ import pydantic
 from replaystore._data.dtypes import DTYPES
 from replaystore._data.infer import infer_schema, whole_row_schema
 from replaystore._data.names import column_name
-from replaystore._data.schema import Branch, Field, Leaf, Override, Schema
+from replaystore._data.schema import Field, Override, Schema
+from replaystore._data.widening import with_fields
 from replaystore._errors import SchemaError
 from replaystore._plugins.options import Count, Options
 
@@ -50,5 +51,11 @@ class StorageOptions(Options):
         if not objects:
             json = Field(dtype="json")
             fields = {name: json if f.kind == "object" else f for name, f in fields.items()}
-        tree: Branch | Leaf = saved.tree
-        return saved if fields == saved.fields else Schema(fields=fields, tree=tree)
+        return saved if fields == saved.fields else with_fields(saved, fields)
+
+    def declared_shapes(self, schema: Schema) -> set[str]:
+        """The fields whose shape `schema=` states."""
+        overrides = self.overrides if isinstance(self.overrides, dict) else {}
+        return {
+            schema.find(key) or "" for key, given in overrides.items() if given.shape is not None
+        }

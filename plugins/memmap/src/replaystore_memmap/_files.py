@@ -54,7 +54,7 @@ def map_array(
     scattered: bool = False,
     exact: bool = True,
 ) -> NDArray[Any]:
-    """Map a file of this size, or a longer one unless `exact`. The mapping lasts as long as the array."""
+    """Map a file of this size, or a longer one unless `exact`, for as long as the array lasts."""
     size = math.prod(shape) * dtype.itemsize
     with open_existing(path) as file:
         found = os.fstat(file.fileno()).st_size

@@ -2,10 +2,11 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from io import FileIO
 from pathlib import Path
 from typing import Any
+from weakref import WeakMethod
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +33,8 @@ class UndoJournal:
         self._path, self._descriptor = path, self._file.fileno()
         self._state, self._saved_counters, self._counters = state, state[1:], counters
         self._small, self._oversized = small, False
+        #: Upkeep that must not be undone with a write, and so runs just before one.
+        self.before_write: WeakMethod[Callable[[], None]] | None = None
         self.cover([])
 
     def cover(self, arrays: Sequence[NDArray[Any]]) -> None:
@@ -43,6 +46,8 @@ class UndoJournal:
         self._row_bytes = 8 + sum(size for _, size in self._flat)
 
     def begin(self, slots: NDArray[Any]) -> None:
+        if self.before_write is not None and (upkeep := self.before_write()) is not None:
+            upkeep()
         length, start, stop = self._counters[0], slots.item(0), slots.item(-1) + 1
         count = 0
         if start < length:

@@ -93,6 +93,7 @@ class MemmapStorage(rs.BaseStorage):
                 self._heap = Heap(self._private, self._control[_HEAP], varying, self.capacity)
         index = [self._heap.index] if self._heap else []
         self.journal.cover([*self._columns.values(), *self.ledger.marks.values(), *index])
+        self.journal.before_write = weakref.WeakMethod(self._compact) if self._heap else None
         self.adopt(schema)
         self._files_seen = self._control[_FILES]
 
@@ -147,12 +148,6 @@ class MemmapStorage(rs.BaseStorage):
         where = slice(start, start + count) if slots.item(-1) - start == count - 1 else slots
         for name, stored in self._columns.items():
             stored[where] = columns[name]
-
-    def put(self, data: Any, dims: int, plan: Callable[..., Any]) -> Any:
-        if self._heap is not None:
-            with self.lock:
-                self._compact()
-        return rs.BaseStorage.put(self, data, dims, plan)
 
     def _compact(self) -> None:
         if self._heap is None or not self._heap.mostly_garbage(len(self)):
