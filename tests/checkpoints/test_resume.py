@@ -158,3 +158,22 @@ def test_everything_is_synced_before_the_commit(tmp_path, monkeypatch):
     written = [tmp_path, *(p for p in tmp_path.rglob("*") if p.name != ".save.lock")]
     assert {path.stat().st_ino for path in written} <= set(events[:commit])
     assert (tmp_path / "run").stat().st_ino in events[commit:]
+
+
+def test_a_transform_that_refuses_its_state_costs_no_rows(tmp_path):
+    wrapped(transform=[torch.nn.Linear(1, 1), torch.nn.Linear(3, 3)]).save(tmp_path)
+    target = make_buffer(transform=[first := torch.nn.Linear(1, 1), torch.nn.Linear(4, 4)])
+    target.extend(steps(50, 52))
+    weight = first.weight.item()
+    with pytest.raises(rs.ConfigError, match="transform Linear cannot take"):
+        target.load(tmp_path)
+    assert (ids(target[:]), first.weight.item()) == ([50, 51], weight)
+
+
+def test_an_object_changed_in_place_is_saved_again(tmp_path):
+    buffer = rs.ReplayBuffer("list")
+    buffer.extend([bytearray(1) for _ in range(50)])
+    buffer.save(tmp_path, allow_pickle=True)
+    buffer[0][0] = 5
+    buffer.save(tmp_path, allow_pickle=True)
+    assert rs.load(tmp_path, allow_pickle=True)[0] == b"\5"

@@ -247,3 +247,24 @@ def test_too_large_an_allocation_is_an_error():
         storage[0] = TensorDict(pixels=torch.zeros(1).expand(2**14, 2**14))
     storage[0] = steps(0, 1)[0]
     assert len(storage) == 1
+
+
+def test_a_list_of_arrays_is_rows_or_fields_as_the_batch_size_says():
+    pair = [torch.zeros(3), torch.ones(3)]
+    as_rows, as_fields = make_buffer(), make_buffer()
+    as_rows.extend({"x": pair, "reward": torch.zeros(2)})
+    as_fields.extend({"x": pair, "reward": torch.zeros(3)})
+    assert as_rows[1]["x"].tolist() == [1, 1, 1]
+    assert [field.item() for field in as_fields[1]["x"]] == [0, 1]
+    for unclear in ({"x": pair}, {"x": [torch.zeros(2)] * 2, "reward": torch.zeros(2)}):
+        with pytest.raises(rs.SchemaError, match="could be 2 rows"):
+            make_buffer().extend(unclear)
+    with pytest.raises(rs.SchemaError, match="environments or steps"):
+        make_buffer(num_envs=2).extend([steps(0, 2), steps(2, 4)])
+
+
+def test_prefetch_leaves_the_next_epoch_until_it_is_asked_for():
+    with filled(8, 100, sampler="without_replacement", batch_size=4, prefetch=4) as buffer:
+        assert len(list(buffer)) == 2
+        buffer.extend(steps(8, 20))
+        assert sorted(itertools.chain(*map(ids, buffer))) == list(range(20))

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -88,3 +90,41 @@ def test_an_episode_spans_a_load_only_if_the_caller_says_so(tmp_path, goes_on, e
     for resumed in (buffer, rs.load(tmp_path, continue_episodes=goes_on)):
         resumed.extend(steps(3, 5))
         assert listed(resumed) == expected
+
+
+def in_a_thread(call, *arguments, **options):
+    thread = threading.Thread(target=call, args=arguments, kwargs=options)
+    thread.start()
+    thread.join()
+
+
+def test_a_named_writer_is_the_same_in_any_thread_and_after_a_load(tmp_path):
+    buffer = make_buffer(20)
+    for time in range(3):
+        for name, first in (("left", 0), (7, 100)):
+            in_a_thread(buffer.add, steps(first + time, first + time + 1)[0], writer_id=name)
+    buffer.save(tmp_path)
+    resumed = rs.load(tmp_path, continue_episodes=True)
+    resumed.extend(steps(103, 105), writer_id=7)
+    resumed.end_episodes(writer_id="left")
+    resumed.extend(steps(3, 5), writer_id="left")
+    assert listed(resumed) == [[0, 1, 2], [100, 101, 102, 103, 104], [3, 4]]
+
+
+def test_a_collector_thread_carries_an_episode_through_two_resumes(tmp_path):
+    buffer = make_buffer(20)
+    for start in (0, 3, 6):
+        in_a_thread(buffer.extend, steps(start, start + 3, episode=50))
+        buffer.save(tmp_path)
+        buffer = rs.load(tmp_path, continue_episodes=True)
+    assert listed(buffer) == [list(range(9))]
+
+
+def test_two_unnamed_writers_are_not_guessed_apart(tmp_path):
+    buffer = make_buffer(20)
+    buffer.extend(steps(0, 2))
+    in_a_thread(buffer.extend, steps(100, 102))
+    buffer.save(tmp_path)
+    resumed = rs.load(tmp_path, continue_episodes=True)
+    resumed.extend(steps(2, 4))
+    assert listed(resumed) == [[0, 1], [100, 101], [2, 3]]

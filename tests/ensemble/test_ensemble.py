@@ -168,7 +168,7 @@ def test_text_and_ragged_fields_are_joined():
 def test_members_take_the_buffers_sampler_and_n_step():
     assert (mixed(sampler={"type": "slice", "length": 3}).sample(40)["id"].diff() == 1).all()
     batch = mixed(n_step=3).sample(40)
-    assert torch.equal(batch["steps_to_next_obs"], (5 - batch["id"] % 5).clamp(max=3))
+    assert torch.equal(batch["steps_to_next_obs"][:, 0], (5 - batch["id"] % 5).clamp(max=3))
     epochs = mixed({"shares": [1, 1]}, sampler="without_replacement", batch_size=8)
     drawn = torch.cat([batch["index"] for batch in itertools.islice(epochs, 5)])
     assert torch.bincount(drawn).tolist() == [1] * 20 + [2] * 10
@@ -288,3 +288,20 @@ def test_a_config_chooses_it_and_processes_share_it(tmp_path):
 def test_mistakes_are_named(options, cause):
     with pytest.raises(rs.ConfigError, match=cause):
         rs.make_storage("ensemble", **{"members": ["list", "list"]} | options)
+
+
+def test_a_member_that_is_a_buffer_must_agree_with_the_ensemble():
+    ensemble = {"type": "ensemble", "members": [make_buffer(n_step=3)]}
+    assert rs.ReplayBuffer(ensemble, n_step=3).members["0"].settings.n_step == 3
+    for options in ({"n_step": 2}, {"sampler": "prioritized"}):
+        with pytest.raises(rs.ConfigError, match="keeps its own"):
+            rs.ReplayBuffer(ensemble, **options)
+
+
+def test_later_changes_reach_copies_and_overrides_beat_the_checkpoint(tmp_path):
+    buffer = mixed({"shares": [1, 1]})
+    buffer.save(tmp_path)
+    assert rs.load(tmp_path, storage={"weights": [0, 1]}).sample(20)["member"].all()
+    buffer.members["online"].append_transform(Scale(0.0))
+    for reader in (buffer, buffer.storage, pickle.loads(pickle.dumps(buffer))):
+        assert not reader[25]["observation"].any()

@@ -127,8 +127,8 @@ def test_n_step(sampler, n, data):
         assert batch["next"]["id"].tolist() == [run[-1].number + 1000 for run in runs]
         assert batch["next"]["done"][:, 0].tolist() == [run[-1].done for run in runs]
         assert batch["next"]["reward"][:, 0].tolist() == returns
-        assert batch["steps_to_next_obs"].tolist() == [len(run) for run in runs]
-        assert batch["gamma"].tolist() == [0.5 ** len(run) for run in runs]
+        assert batch["steps_to_next_obs"][:, 0].tolist() == [len(run) for run in runs]
+        assert batch["gamma"][:, 0].tolist() == [0.5 ** len(run) for run in runs]
 
 
 @SETTINGS

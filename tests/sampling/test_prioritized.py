@@ -156,3 +156,22 @@ def test_a_new_process_draws_what_an_uninterrupted_run_does(tmp_path):
     """
     urls = [tmp_path / str(number) for number in range(len(RESUMED))]
     assert json.loads(run_python(code, __file__, *urls).stdout) == expected
+
+
+def test_a_sampler_given_to_load_keeps_its_own_beta(tmp_path):
+    buffer = prioritized(4, beta=0.7)
+    buffer.update_priority([0], [3])
+    buffer.save(tmp_path)
+    loaded = rs.load(tmp_path, sampler={"type": "prioritized", "beta": 1})
+    assert (loaded.sampler.beta, loaded.priorities().tolist()) == (1, [3, 1, 1, 1])
+
+
+def test_an_unbounded_list_resumes_identically(tmp_path):
+    buffer = rs.ReplayBuffer("list", sampler="prioritized")
+    for numbers in np.arange(3000).reshape(30, 100):
+        buffer.extend(numbers)
+    buffer.save(tmp_path)
+    loaded = rs.load(tmp_path)
+    for each in (buffer, loaded):
+        each.add(np.int64(0))
+    assert loaded.sample(9).tolist() == buffer.sample(9).tolist()

@@ -106,7 +106,7 @@ def test_no_window_spans_a_load_unless_the_episode_goes_on(tmp_path):
         sliced.extend(steps(3, 5))
         assert set(sliced.sample(200)["id"][:, 0].tolist()) == expected
         batch = rs.ReplayBuffer(sliced.storage, n_step=2).sample(200)
-        assert set(ids(batch[batch["steps_to_next_obs"] == 2])) == expected
+        assert set(ids(batch[batch["steps_to_next_obs"][:, 0] == 2])) == expected
 
 
 def test_an_interrupted_draw_does_not_spoil_the_next():
@@ -193,3 +193,36 @@ def test_top_k_refuses_what_it_cannot_rank_and_links_no_dropped_step():
             buffer.extend(rows if bad is None else rows.clone().set("score", bad))
     buffer.extend(rows.set("score", torch.tensor([5.0, 4, 0, 3, 2])))
     assert set(map(tuple, ids(buffer.sample(100)))) == {(0, 1), (3, 4)}
+
+
+def test_n_step_sums_rewards_but_not_one_inside_an_observation():
+    ones = torch.ones(5, 1)
+    seen = {"obs": {"reward": ones}}
+    after = {**seen, "reward": ones, "agents": {"reward": ones}, "done": ones < 0}
+    buffer = make_buffer(
+        n_step=2, gamma=0.5, sampler={"type": "without_replacement", "shuffle": False}
+    )
+    buffer.extend({**seen, "next": after})
+    after = buffer.sample(1)["next"]
+    assert [part["reward"].item() for part in (after, after["agents"], after["obs"])] == [
+        1.5,
+        1.5,
+        1,
+    ]
+
+
+def test_a_spike_in_priority_does_not_outlive_its_row_among_slices():
+    buffer = make_buffer(20, sampler=slices(3, starts="prioritized"), seed=0)
+    buffer.extend(steps(0, 20))
+    buffer.update_priority([0], [1000])
+    for start in range(20, 80, 5):
+        buffer.extend(steps(start, start + 5))
+        buffer.update_priority(buffer.sample(200), torch.full((200,), 0.01))
+    assert buffer.priorities().max() < 1
+
+
+def test_rows_that_are_batches_have_no_slices():
+    buffer = make_buffer(sampler=slices(2))
+    buffer.extend(steps(0, 12).reshape(3, 4))
+    with pytest.raises(rs.SchemaError, match="num_envs"):
+        buffer.sample(1)

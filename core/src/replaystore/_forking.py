@@ -1,9 +1,10 @@
-"""Lets objects replace their locks and threads in a forked child."""
+"""Makes a fork wait for writes in other threads, and gives the child locks of its own."""
 
 import os
 import secrets
-import weakref
-from typing import Protocol
+import threading
+from typing import Any, Protocol
+from weakref import WeakSet
 
 
 class ForkAware(Protocol):
@@ -12,19 +13,47 @@ class ForkAware(Protocol):
 
 #: Unlike a process id, it differs between machines and containers too.
 process_token = secrets.token_hex(8)
-_watched: "weakref.WeakSet[ForkAware]" = weakref.WeakSet()
+_watched: WeakSet[ForkAware] = WeakSet()
+_watching = threading.RLock()
+_held: list[Any] = []
 
 
 def watch_forks(item: ForkAware) -> None:
-    _watched.add(item)
+    """Call `after_fork` in each child. The item's `thread_lock`, if any, is held over the fork."""
+    with _watching:
+        _watched.add(item)
 
 
-def _notify() -> None:
+def _before() -> None:
+    # Other threads take these locks in any order, so get all of them or back off.
+    while True:
+        _watching.acquire()
+        _held.append(_watching)
+        for lock in [getattr(item, "thread_lock", None) for item in _watched]:
+            if lock is not None:
+                if not lock.acquire(timeout=0.01):
+                    break
+                _held.append(lock)
+        else:
+            return
+        _release()
+        with lock:
+            pass
+
+
+def _release() -> None:
+    locks, _held[:] = _held[::-1], []
+    for lock in locks:
+        lock.release()
+
+
+def _in_child() -> None:
     global process_token
     process_token = secrets.token_hex(8)
+    _release()
     for item in list(_watched):
         item.after_fork()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_notify)
+    os.register_at_fork(before=_before, after_in_parent=_release, after_in_child=_in_child)

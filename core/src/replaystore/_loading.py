@@ -47,6 +47,7 @@ def load(
         if reader is None and spec.type in registry().names("checkpointer"):
             arguments["checkpointer"] = recorded_choice("checkpointer", spec, "checkpointer")
         buffer = ReplayBuffer(**arguments)
+        beta = getattr(buffer.sampler, "beta", None) if "sampler" in overrides else None
         try:
             restore(
                 parts_of(buffer),
@@ -54,11 +55,14 @@ def load(
                 continue_episodes=continue_episodes,
                 keep_newest=keep_newest,
                 allow_pickle=allow_pickle,
+                rebuilt=True,
             )
         except BaseException:
             if buffer.storage is not arguments["storage"]:
                 buffer.close()
             raise
+        if beta is not None:
+            buffer.sampler.beta = beta
         if overrides.get("seed") is not None:
             buffer.rng.bit_generator.state = np.random.PCG64(buffer.settings.seed).state
     return buffer
@@ -109,6 +113,8 @@ def _storage(manifest: Manifest, name: str, choice: Any) -> Any:
     if table.members:
         if not same:
             raise ConfigError("An ensemble loads as an ensemble. Copy from its members afterwards.")
+        if given.keys() & {"weights", "shares"}:
+            base |= {"weights": None, "shares": None}
         changes = given.pop("members", {})
         for member in changes.keys() - set(table.members):
             raise ConfigError(f"There is no member {member!r}. {suggest(member, table.members)}")

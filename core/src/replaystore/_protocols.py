@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 class Storage(Protocol):
     """Rows in slots `0..len-1`. Subclass `BaseStorage` and write the first four methods.
 
-    Those four, and any use of the ledger, run with `lock` held.
+    Those four, and any use of the ledger, run with `lock` held. Components may use the members
+    down to `side_array`; the rest are how core drives a storage.
     """
 
     def allocate(self, schema: Schema) -> None:
@@ -44,6 +45,7 @@ class Storage(Protocol):
         """Release files and memory. Closing twice is harmless."""
 
     capacity: int | None
+    closed: bool
     ledger: Ledger
     lock: AbstractContextManager[Any]
     hooks: HookSet
@@ -123,9 +125,9 @@ class Engine(Protocol):
 
     @property
     def write_count(self) -> int: ...
-    def add(self, step: Any, env_ids: Sequence[int] | None) -> Any: ...
-    def extend(self, steps: Any) -> Any: ...
-    def end_episodes(self, env_ids: Sequence[int] | None) -> None: ...
+    def add(self, step: Any, env_ids: Any, writer_id: Any) -> Any: ...
+    def extend(self, steps: Any, writer_id: Any) -> Any: ...
+    def end_episodes(self, env_ids: Any, writer_id: Any) -> None: ...
     def get(self, index: Any) -> Any: ...
     def assign(self, index: Any, data: Any) -> None: ...
     def clear(self) -> None: ...
@@ -136,12 +138,15 @@ class Engine(Protocol):
     ) -> tuple[Any, dict[str, Any], bool]:
         """Return a batch or a list of rows, the sampler's keys, and whether an epoch ends."""
 
-    def update_priority(self, slots: Array, priorities: Array, write_ids: Array | None) -> bool:
-        """Return whether the sampler takes priorities."""
+    def update_priority(self, slots: Array, priorities: Array, write_ids: Array | None) -> None:
+        """Take flat arrays. Slot -1 is padding, and a row with another write id is skipped."""
 
     def get_state(self) -> dict[str, Any]: ...
     def set_state(self, saved: Any) -> None:
-        """Resume from `saved.state`, which has the keys that `get_state` returned."""
+        """Resume from `saved.state`, which has the keys that `get_state` returned.
+
+        `saved.rebuilt` says that the options already came from the checkpoint, or from the user.
+        """
 
 
 @runtime_checkable

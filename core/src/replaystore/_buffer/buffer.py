@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch.utils.data import IterableDataset
 from replaystore._buffer import batches, resuming
 from replaystore._buffer.engine import LocalEngine
 from replaystore._buffer.prefetch import Prefetcher
-from replaystore._buffer.priority_updates import flatten_update
+from replaystore._buffer.priority_updates import flatten_update, takes_priorities
 from replaystore._buffer.random_stream import RandomStream
 from replaystore._buffer.settings import Settings
 from replaystore._checkpoint.manifest import BufferRecord
@@ -26,6 +27,7 @@ from replaystore._protocols import Checkpointer, Engine, Sampler, Storage, Suppo
 from replaystore._storage.stream import DONE_KEY
 
 Transform = Callable[[Any], Any]
+WriterId = str | int | None
 #: The settings that an ensemble's members take from the buffer around them.
 INHERITED = ("num_envs", "done_key", "n_step", "gamma")
 
@@ -134,21 +136,26 @@ class ReplayBuffer(Saveable, IterableDataset[Any]):
 
     # Writing.
 
-    def add(self, step: Any, *, env_ids: Sequence[int] | None = None) -> Any:
+    def add(
+        self, step: Any, *, env_ids: Sequence[int] | None = None, writer_id: WriterId = None
+    ) -> Any:
         """Add one row and return its slot; with `num_envs`, one row for each environment.
 
         `env_ids` names the environments that the rows come from, when not all of them stepped.
+        Rows continue the episodes of their `writer_id` or, without one, of the calling thread.
         """
-        return self._engine.add(step, env_ids)
+        return self._engine.add(step, env_ids, writer_id)
 
-    def extend(self, steps: Any) -> torch.Tensor:
+    def extend(self, steps: Any, *, writer_id: WriterId = None) -> torch.Tensor:
         """Add a batch or a list of rows, shaped [time] or [num_envs, time]. Return their slots."""
-        slots: torch.Tensor = self._engine.extend(steps)
+        slots: torch.Tensor = self._engine.extend(steps, writer_id)
         return slots
 
-    def end_episodes(self, env_ids: Sequence[int] | None = None) -> None:
-        """Say that this thread's next rows begin new episodes, though the last were not done."""
-        self._engine.end_episodes(env_ids)
+    def end_episodes(
+        self, env_ids: Sequence[int] | None = None, *, writer_id: WriterId = None
+    ) -> None:
+        """Say that a writer's next rows begin new episodes, though the last were not done."""
+        self._engine.end_episodes(env_ids, writer_id)
 
     def __setitem__(self, index: Any, data: Any) -> None:
         self._engine.assign(index, data)
@@ -163,7 +170,9 @@ class ReplayBuffer(Saveable, IterableDataset[Any]):
         Slots may stand in for the batch, with no such check. `priority` has a value for each row,
         one for all, or one for each slice, which its first step takes.
         """
-        if not self._engine.update_priority(*flatten_update(batch, priority)):
+        if any(takes_priorities(part.sampler) for part in self.members.values() or [self]):
+            self._engine.update_priority(*flatten_update(batch, priority))
+        else:
             warnings.warn("Priorities are ignored: the sampler is not prioritized.", stacklevel=2)
 
     def priorities(self) -> torch.Tensor:
@@ -196,6 +205,8 @@ class ReplayBuffer(Saveable, IterableDataset[Any]):
         A TensorDict or dict batch also holds `index`, the slots. With `return_info` the result
         is `(batch, info)`, and such keys are in `info` alone. `rng` replaces the buffer's own.
         """
+        if rng is not None and not isinstance(rng, np.random.Generator):
+            raise ConfigError(f"rng= takes a numpy.random.Generator, not {rng!r:.80}.")
         usual = keys is None and rng is None and not return_info
         if self._prefetcher and usual and batch_size in (None, self.batch_size):
             return self._next()[0]
@@ -263,19 +274,18 @@ class ReplayBuffer(Saveable, IterableDataset[Any]):
     def _capture(self) -> tuple[BufferRecord, dict[str, Any]]:
         return resuming.record(self), resuming.capture(self) | self._engine.get_state()
 
-    def _before_load(self, record: BufferRecord | None, continue_episodes: bool) -> None:
-        if record is not None:
-            resuming.check(self, record, continue_episodes)
+    def _before_load(self, saved: Resume | None) -> AbstractContextManager[Any]:
         if self._prefetcher is not None:
             self._prefetcher.discard()
+        return nullcontext() if saved is None else resuming.preparing(self, saved)
 
     def _resume(self, saved: Resume) -> None:
-        resuming.resume(self, saved)
+        self.rng.bit_generator.state = saved.state["rng"]
         self._engine.set_state(saved)
 
     def after_fork(self) -> None:
         depth = self.settings.prefetch
-        self._prefetcher: Prefetcher[Any] | None = Prefetcher(depth) if depth else None
+        self._prefetcher: Prefetcher | None = Prefetcher(depth) if depth else None
         self._forget_save()
 
     def __getstate__(self) -> dict[str, Any]:

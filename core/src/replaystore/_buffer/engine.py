@@ -1,6 +1,5 @@
 """What a buffer does with one storage: its writes, its draws and the state that they need."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -10,16 +9,25 @@ import torch
 
 from replaystore._buffer import batches
 from replaystore._buffer.episodes import Episodes, check_ends, done_column
+from replaystore._buffer.priority_updates import ranking_sampler
 from replaystore._buffer.settings import Settings
+from replaystore._buffer.writer_streams import WriterStreams
 from replaystore._buffer.writers import READ_ONLY
 from replaystore._checkpoint.parts import Resume
 from replaystore._data.dtypes import Array, Columns
 from replaystore._data.names import Key
 from replaystore._data.schema import Schema
-from replaystore._errors import ConfigError, EmptyError, ReadOnlyError, SlotError
+from replaystore._errors import (
+    ConfigError,
+    EmptyError,
+    ReadOnlyError,
+    SchemaError,
+    SlotError,
+    StorageError,
+)
 from replaystore._forking import watch_forks
 from replaystore._plugins.components import describe
-from replaystore._protocols import Sampler, Storage, SupportsPriorities, SupportsState, Writer
+from replaystore._protocols import Sampler, Storage, SupportsState, Writer
 from replaystore._sampling.n_step import NStep
 from replaystore._sampling.per_storage import PerStorage
 from replaystore._storage.base import select_columns
@@ -38,6 +46,11 @@ class _Reading:
         self.done = (
             done_column(schema, settings.done_key) if follows_episodes or settings.n_step else ""
         )
+        if self.done and (extra := getattr(schema.tree, "batch_shape", ())):
+            raise SchemaError(
+                f"Each row is itself a batch of {list(extra)}, so rows are not steps of an "
+                "episode. To add the shape [num_envs, time], give the buffer num_envs."
+            )
         self.n_step = None
         if settings.n_step:
             self.n_step = NStep(storage, schema, self.done, settings.n_step, settings.gamma)
@@ -53,18 +66,17 @@ class LocalEngine:
     ) -> None:
         self._storage, self._sampler, self._writer = storage, sampler, writer
         self._settings = settings
+        self._assigning = Stream(None, settings.done_key, None)
         self._env_dims = 0 if settings.num_envs is None else 1
         self._device = getattr(storage, "device", None)
         self._readings: PerStorage[_Reading] = PerStorage()
         self._new_reading = partial(_Reading, settings, getattr(sampler, "follows_episodes", False))
-        ranked = getattr(sampler, "starts", sampler)
-        self._ranked = ranked if isinstance(ranked, SupportsPriorities) else None
+        self._ranked = ranking_sampler(sampler)
         self.after_fork()
         watch_forks(self)
 
     def after_fork(self) -> None:
-        self._streams = threading.local()
-        self._latest_stream = self._stream()
+        self._streams = WriterStreams(self._storage, self._writer, self._settings)
 
     @property
     def generation(self) -> int:
@@ -74,8 +86,8 @@ class LocalEngine:
     def write_count(self) -> int:
         return self._storage.ledger.added
 
-    def add(self, step: Any, env_ids: Sequence[int] | None) -> Any:
-        stream = self._stream()
+    def add(self, step: Any, env_ids: Any, writer_id: Any) -> Any:
+        stream = self._streams.get(writer_id)
         plan = (
             stream.append
             if env_ids is None
@@ -83,42 +95,37 @@ class LocalEngine:
         )
         slots = self._storage.put(step, self._env_dims, plan).placed
         stream.advance()
-        self._latest_stream = stream
         return torch.from_numpy(slots) if self._env_dims else slots.item()
 
-    def extend(self, steps: Any) -> torch.Tensor:
-        if type(steps) in (list, range) and not steps:
-            return torch.empty(0, dtype=torch.int64)
-        stream = self._stream()
+    def extend(self, steps: Any, writer_id: Any) -> torch.Tensor:
+        if type(steps) in (list, range):
+            if not steps:
+                return torch.empty(0, dtype=torch.int64)
+            if self._env_dims and not isinstance(steps[0], list):
+                raise SchemaError(
+                    "With num_envs, a list could hold environments or steps. Stack it to the "
+                    "shape [num_envs, time], or add() each step."
+                )
+        stream = self._streams.get(writer_id)
         slots = self._storage.put(steps, self._env_dims + 1, stream.append).placed
         stream.advance()
-        self._latest_stream = stream
         if self._env_dims:
             slots = slots.reshape(-1, len(stream.tails)).T.copy()
         return torch.from_numpy(slots)
 
-    def end_episodes(self, env_ids: Sequence[int] | None) -> None:
-        tails = self._stream().tails
+    def end_episodes(self, env_ids: Any, writer_id: Any) -> None:
+        tails = self._streams.get(writer_id).tails
         for env in range(len(tails)) if env_ids is None else self._envs(env_ids):
             tails[env] = (0, 0)
 
     def assign(self, index: Any, data: Any) -> None:
         self._check_writable()
-        assign_rows(self._storage, self._stream(), index, data)
+        assign_rows(self._storage, self._assigning, index, data)
 
     def clear(self) -> None:
         self._check_writable()
         with self._storage.replacing(None):
             pass
-
-    def _stream(self) -> Stream:
-        """Each thread is a writer of its own, so that episodes of two actors never mingle."""
-        try:
-            stream: Stream = self._streams.stream
-        except AttributeError:
-            stream = Stream(self._writer, self._settings.done_key, self._settings.num_envs)
-            self._streams.stream = stream
-        return stream
 
     def _envs(self, env_ids: Sequence[int]) -> list[int]:
         ids, count = np.asarray(env_ids), self._settings.num_envs
@@ -145,12 +152,16 @@ class LocalEngine:
     ) -> tuple[Any, dict[str, Any], bool]:
         storage = self._storage
         with storage.lock:
+            if storage.closed:
+                raise StorageError("This buffer is closed.")
             if not len(storage):
                 raise EmptyError("Cannot sample from an empty buffer. Add rows first.")
             reading = self._readings.get(storage, self._new_reading)
             names = None if keys is None else select_columns(reading.schema, keys)
             slots, extras, ends_epoch = self._sampler.sample(storage, size, rng)
             info: dict[str, Any] = {"index": slots, **extras}
+            if self._ranked is not None:
+                info["write_id"] = storage.ledger.write_id.take(slots)
             if reading.done:
                 columns = self._gather_steps(reading, slots, names, info)
             else:
@@ -187,11 +198,13 @@ class LocalEngine:
             else batches.pad(columns, real, storage.schema or reading.schema)
         )
 
-    def update_priority(self, slots: Array, priorities: Array, write_ids: Array | None) -> bool:
+    def update_priority(self, slots: Array, priorities: Array, write_ids: Array | None) -> None:
         storage = self._storage
         if self._ranked is None:
-            return False
+            return
         with storage.lock:
+            if storage.closed:
+                raise StorageError("This buffer is closed.")
             length = len(storage)
             if slots.size and not 0 <= slots.min() <= slots.max() < length:
                 # A batch's own slots may be gone since, and -1 is padding or a dropped row.
@@ -205,30 +218,20 @@ class LocalEngine:
                 if not current.all():
                     slots, priorities = slots[current], priorities[current]
             self._ranked.update_priority(storage, slots, priorities)
-        return True
 
     def priorities(self) -> Array | None:
         with self._storage.lock:
             return None if self._ranked is None else self._ranked.priorities(self._storage)
 
     def get_state(self) -> dict[str, Any]:
-        own = getattr(self._streams, "stream", None)
-        stream = own if own and own.generation >= 0 else self._latest_stream
-        current = stream.generation == self.generation
-        state: dict[str, Any] = {
-            "open_episodes": stream.tails if current else [(0, 0)] * len(stream.tails)
-        }
+        state: dict[str, Any] = {"open_episodes": self._streams.open_episodes()}
         for kind, component in (("sampler", self._sampler), ("writer", self._writer)):
             if isinstance(component, SupportsState):
                 state[kind] = component.get_state(self._storage)
         return state
 
     def set_state(self, saved: Resume) -> None:
-        stream = self._latest_stream = self._stream()
-        stream.sync(self._storage, self._storage.schema)
-        if saved.continue_episodes:
-            tails = zip(saved.state["open_episodes"], stream.tails, strict=True)
-            stream.tails = [(int(episode), int(step)) for (episode, step), _ in tails]
+        self._streams.resume(saved.state["open_episodes"] if saved.continue_episodes else [])
         for kind, component, spec in (
             ("sampler", self._sampler, saved.record.sampler),
             ("writer", self._writer, saved.record.writer),

@@ -7,10 +7,22 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+from replaystore._data.containers import container_type
 from replaystore._data.dtypes import Array
 from replaystore._errors import ConfigError
+from replaystore._protocols import SupportsPriorities
 from replaystore._sampling.prioritized import checked_priorities
 from replaystore._storage.indexing import index_array
+
+
+def ranking_sampler(sampler: Any) -> SupportsPriorities | None:
+    """The sampler that holds the priorities: this one, or the one that starts its slices."""
+    inner = getattr(sampler, "starts", sampler)
+    return inner if hasattr(inner, "update_priority") else None
+
+
+def takes_priorities(sampler: Any) -> bool:
+    return ranking_sampler(sampler) is not None
 
 
 def flatten_update(batch: Any, priority: Any) -> tuple[Array, Array, Array | None]:
@@ -19,10 +31,11 @@ def flatten_update(batch: Any, priority: Any) -> tuple[Array, Array, Array | Non
     if type(batch) is TensorDict or isinstance(batch, TensorDictBase | Mapping):
         entries = batch._tensordict if type(batch) is TensorDict else batch
         index, ids = entries.get("index", None), entries.get("write_id", None)
-        if index is None:
-            raise ConfigError(
-                "The batch has no 'index'. Pass the info that sample(return_info=True) returns."
-            )
+    if index is None or (ids is None and container_type(batch) not in (None, "list")):
+        raise ConfigError(
+            "The batch has no 'index' and 'write_id' from the sampler. Pass the info that "
+            "sample(return_info=True) returns."
+        )
     slots, write_ids = index_array(index), None if ids is None else index_array(ids)
     if slots.dtype == bool:
         slots = np.flatnonzero(slots)

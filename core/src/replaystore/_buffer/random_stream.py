@@ -1,5 +1,7 @@
 """A buffer's random generator, which no two processes share."""
 
+import secrets
+
 import numpy as np
 from torch.utils.data import get_worker_info
 
@@ -14,12 +16,11 @@ class RandomStream:
 
     def __init__(self, seed: int | None) -> None:
         self._generator, self._process = np.random.default_rng(seed), _forking.process_token
+        self._salt = secrets.randbits(64) if seed is None else seed
 
     def generator(self) -> np.random.Generator:
         if self._process != _forking.process_token:
             worker = get_worker_info()
-            entropy = (
-                [worker.seed % 2**64, int(self._generator.integers(2**63))] if worker else None
-            )
+            entropy = [worker.seed % 2**64, self._salt] if worker else None
             self._generator, self._process = np.random.default_rng(entropy), _forking.process_token
         return self._generator

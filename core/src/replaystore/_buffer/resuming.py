@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from replaystore._checkpoint.manifest import BufferRecord
 from replaystore._checkpoint.parts import Resume
@@ -25,32 +30,44 @@ def record(buffer: ReplayBuffer) -> BufferRecord:
 
 
 def capture(buffer: ReplayBuffer) -> dict[str, Any]:
-    states: list[Any] = [
-        t.state_dict() if hasattr(t, "state_dict") else {} for t in buffer.transforms
-    ]
-    return {"rng": buffer.rng.bit_generator.state, "transforms": states}
+    return {
+        "rng": buffer.rng.bit_generator.state,
+        "transforms": [*map(_state_of, buffer.transforms)],
+    }
 
 
-def check(buffer: ReplayBuffer, record: BufferRecord, continue_episodes: bool) -> None:
-    """Refuse, before any row is touched, a load that could not be completed."""
-    saved_envs = record.settings.get("num_envs")
-    if continue_episodes and (saved_envs or 1) != (buffer.num_envs or 1):
+def _state_of(transform: Any) -> Any:
+    # A state_dict aliases arrays that training goes on to change.
+    return copy.deepcopy(transform.state_dict()) if hasattr(transform, "state_dict") else {}
+
+
+@contextmanager
+def preparing(buffer: ReplayBuffer, saved: Resume) -> Iterator[None]:
+    """Do what might fail before any row is touched, and undo it if the load fails."""
+    saved_envs = saved.record.settings.get("num_envs")
+    if saved.continue_episodes and (saved_envs or 1) != (buffer.num_envs or 1):
         raise ConfigError(
             f"continue_episodes needs the environments that were saved (num_envs={saved_envs}), "
             f"but this buffer has num_envs={buffer.num_envs}."
         )
-
-
-def resume(buffer: ReplayBuffer, saved: Resume) -> None:
-    record, state = saved.record, saved.state
-    buffer.rng.bit_generator.state = state["rng"]
+    np.random.PCG64().state = saved.state["rng"]
     present: dict[Any, Any] = {(i, _name(t)): t for i, t in enumerate(buffer.transforms)}
-    for key, values in zip(enumerate(record.transforms), state["transforms"], strict=True):
-        if values and key in present:
-            present[key].load_state_dict(values)
-        elif values:
-            problem = f"The saved state of transform {key[1]} is unused: the buffer lacks it."
-            warnings.warn(problem, stacklevel=2)
+    with ExitStack() as undo:
+        for key, state in zip(
+            enumerate(saved.record.transforms), saved.state["transforms"], strict=True
+        ):
+            if state and key not in present:
+                problem = f"The saved state of transform {key[1]} is unused: the buffer lacks it."
+                warnings.warn(problem, stacklevel=2)
+            elif state:
+                try:
+                    undo.callback(present[key].load_state_dict, _state_of(present[key]))
+                    present[key].load_state_dict(state)
+                except Exception as error:
+                    problem = f"The transform {key[1]} cannot take its saved state: {error!r}"
+                    raise ConfigError(problem) from error
+        yield
+        undo.pop_all()
 
 
 def _name(function: Any) -> str:

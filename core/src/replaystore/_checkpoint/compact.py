@@ -63,6 +63,8 @@ class FlatHook(Component):
 
     def unshare(self, chunk: Columns) -> Columns:
         result = {}
+        if len({name.partition("/")[0] for name in chunk if name.endswith(OFFSET)}) > 1:
+            raise CorruptionError("A chunk shares the columns of more than one group.")
         for name, column in chunk.items():
             if name.endswith(OFFSET):
                 result[name.removesuffix(OFFSET)] = _restore(chunk, name.removesuffix(OFFSET))
@@ -180,9 +182,14 @@ def _restore(chunk: Columns, name: str) -> Array:
             chunk[name + REST],
         )
         sources = np.arange(len(current)) + offsets
-        if sources.min() < 0 or rest.shape != (
-            len(offsets) - np.count_nonzero(offsets),
-            *current.shape[1:],
+        if (
+            rest.dtype != current.dtype
+            or sources.min() < 0
+            or rest.shape
+            != (
+                len(offsets) - np.count_nonzero(offsets),
+                *current.shape[1:],
+            )
         ):
             raise ValueError("the offsets do not fit the rows")
         following: Array = current.take(sources, 0)

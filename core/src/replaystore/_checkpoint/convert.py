@@ -1,6 +1,6 @@
 """Moves a checkpoint to another format or place."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
@@ -23,7 +23,7 @@ def convert(
     checkpointer: Any = None,
     *,
     version: int | None = None,
-    hooks: Sequence[Any] = (),
+    hooks: Any = (),
     allow_pickle: bool = False,
     source_options: Mapping[str, Any] | None = None,
     target_options: Mapping[str, Any] | None = None,
@@ -37,7 +37,7 @@ def convert(
     """
     destination = Location.of(target, target_options)
     writer, given = choose_format(destination, checkpointer, None, options), HookSet()
-    for hook in hooks:
+    for hook in hooks if isinstance(hooks, list | tuple) else [hooks]:
         given.register(hook, saving=False)
     with ExitStack() as stack:
         with open_saved(Location.of(source, source_options), version) as saved:

@@ -1,6 +1,7 @@
 """One storage's share of a save or load. An ensemble has a part for each member."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,18 +19,21 @@ class Resume:
     state: dict[str, Any]
     relocate: Callable[[Array], Array]
     continue_episodes: bool
+    rebuilt: bool
 
 
 @dataclass(frozen=True)
 class Part:
-    """`capture` and `resume` run with the storage locked. `prepare` may refuse a load."""
+    """`capture` and `resume` run with the storage locked. `prepare` surrounds a load, which it
+    may refuse before any row is touched.
+    """
 
     table: str
     storage: Storage
     hooks: HookSet
     members: list[str] = field(default_factory=list)
     capture: Callable[[], tuple[BufferRecord | None, Any]] = lambda: (None, None)
-    prepare: Callable[[BufferRecord | None, bool], None] = lambda *_: None
+    prepare: Callable[[Resume | None], AbstractContextManager[Any]] = nullcontext
     resume: Callable[[Resume], None] = lambda _: None
     #: Fields of the table's record to state instead of the storage's own.
     recorded: Mapping[str, Any] = field(default_factory=dict)

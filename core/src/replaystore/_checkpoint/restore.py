@@ -58,6 +58,7 @@ def restore(
     continue_episodes: bool = False,
     keep_newest: bool = False,
     allow_pickle: bool = False,
+    rebuilt: bool = False,
 ) -> None:
     """Load every part. A failure leaves them as they were or, if it comes late, all empty."""
     loads = []
@@ -68,17 +69,20 @@ def restore(
                 f"The checkpoint holds {_kind(table.members)}, but this is {_kind(part.members)}. "
                 "Open it with rs.load(), and copy the rows across."
             )
-        part.prepare(table.buffer, continue_episodes)
         loads.append(_TableLoad(part, saved, keep_newest, allow_pickle))
-    # Rows are given up only for a checkpoint that is known to load.
-    if any(len(part.storage) for part in parts.values()):
-        for load in loads:
-            deque(load.read("Checking")[1], maxlen=0)
     with ExitStack() as stack:
-        for load in loads:
+        resumes = [load.to_resume(continue_episodes, rebuilt) for load in loads]
+        for load, resume in zip(loads, resumes, strict=True):
+            with _valid_state(saved):
+                stack.enter_context(load.part.prepare(resume))
+        # Rows are given up only for a checkpoint that is known to load.
+        if any(len(part.storage) for part in parts.values()):
+            for load in loads:
+                deque(load.read("Checking")[1], maxlen=0)
+        for load, resume in zip(loads, resumes, strict=True):
             schema, chunks = load.read("Loading")
             stack.enter_context(load.part.storage.replacing(schema))
-            load.fill(schema, chunks, continue_episodes)
+            load.fill(schema, chunks, resume)
 
 
 def _kind(members: list[str]) -> str:
@@ -103,6 +107,11 @@ class _TableLoad:
                 self._packer = build("packer", recorded_choice("packer", spec, "storage"), Packer)
             self._chain.insert(0, self._packer)
 
+    def to_resume(self, continue_episodes: bool, rebuilt: bool) -> Resume | None:
+        if (record := self._table.buffer) is None:
+            return None
+        return Resume(record, self._state, self._placement.relocate, continue_episodes, rebuilt)
+
     def _unpacked(
         self, chunks: Iterator[Columns], packer: Packer, schema: Schema
     ) -> Iterator[Columns]:
@@ -125,20 +134,16 @@ class _TableLoad:
         schema = self.part.storage.adapt(given)
         return schema, (_conform(chunk, given, schema) for chunk in chunks)
 
-    def fill(
-        self, schema: Schema | None, chunks: Iterator[Columns], continue_episodes: bool
-    ) -> None:
+    def fill(self, schema: Schema | None, chunks: Iterator[Columns], resume: Resume | None) -> None:
         part, table, placement = self.part, self._table, self._placement
         for chunk in chunks:
             _write(part.storage, chunk, placement)
         part.storage.ledger.restart(placement.length, placement.cursor, table.write_id, table.added)
         if placement.unmoved and schema == table.row_schema and not part.hooks.on_load:
             remember_save(part.storage, self._saved.manifest.token, part.table)
-        if table.buffer is not None:
+        if resume is not None:
             with _valid_state(self._saved):
-                part.resume(
-                    Resume(table.buffer, self._state, placement.relocate, continue_episodes)
-                )
+                part.resume(resume)
 
 
 def read_state(saved: Saved, table: str) -> Any:

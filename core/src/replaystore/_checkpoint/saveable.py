@@ -2,9 +2,9 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Literal, overload
 
@@ -19,6 +19,8 @@ from replaystore._checkpoint.snapshot import take_snapshot
 from replaystore._errors import StorageError
 from replaystore._plugins.components import places
 from replaystore._protocols import Checkpointer
+
+_calls: set[tuple[int, int]] = set()  # The threads that are saving or loading, and which storage.
 
 
 class Saveable(ABC):
@@ -60,6 +62,17 @@ class Saveable(ABC):
                     f"Cannot save to {location}: the storage keeps its live rows in {folder}. "
                     "Save beside that folder instead."
                 )
+        with _not_reentered(parts):
+            return self._save(parts, writer, location, wait, allow_pickle)
+
+    def _save(
+        self,
+        parts: Mapping[str, Part],
+        writer: Checkpointer,
+        location: Location,
+        wait: bool,
+        allow_pickle: bool,
+    ) -> Future[None] | None:
         with self._starting_save, ExitStack() as stack:
             self.wait_for_save()
             snapshot = stack.enter_context(take_snapshot(parts, writer, allow_pickle))
@@ -91,15 +104,17 @@ class Saveable(ABC):
         that the next rows carry on the episodes that were unfinished at the save. `keep_newest`
         drops the oldest rows if not all fit.
         """
-        self.wait_for_save()
-        with open_saved(Location.of(url, storage_options), version, self.checkpointer) as saved:
-            restore(
-                parts_of(self),
-                saved,
-                continue_episodes=continue_episodes,
-                keep_newest=keep_newest,
-                allow_pickle=allow_pickle,
-            )
+        parts, location = parts_of(self), Location.of(url, storage_options)
+        with _not_reentered(parts):
+            self.wait_for_save()
+            with open_saved(location, version, self.checkpointer) as saved:
+                restore(
+                    parts,
+                    saved,
+                    continue_episodes=continue_episodes,
+                    keep_newest=keep_newest,
+                    allow_pickle=allow_pickle,
+                )
 
     def dumps(self, path: Url, **options: Any) -> None:
         """TorchRL's name for `save`."""
@@ -111,7 +126,8 @@ class Saveable(ABC):
 
     def state_dict(self, *, allow_pickle: bool = False) -> dict[str, Any]:
         """A checkpoint in memory, made of strings and tensors, to embed in a `torch.save`."""
-        return in_memory.to_state_dict(parts_of(self), allow_pickle)
+        with _not_reentered(parts := parts_of(self)):
+            return in_memory.to_state_dict(parts, allow_pickle)
 
     def load_state_dict(
         self,
@@ -151,6 +167,23 @@ class Saveable(ABC):
     @abstractmethod
     def as_part(self, table: str) -> Part:
         """This object's own share of a checkpoint."""
+
+
+@contextmanager
+def _not_reentered(parts: Mapping[str, Part]) -> Iterator[None]:
+    """A signal handler runs between any two lines of its thread, even halfway through a row."""
+    calls = {(threading.get_ident(), id(part.storage)) for part in parts.values()}
+    locks: list[Any] = [getattr(part.storage, "thread_lock", None) for part in parts.values()]
+    if calls & _calls or any(lock and lock._is_owned() for lock in locks):  # noqa: SLF001
+        raise StorageError(
+            "Cannot save or load from inside another call on this storage, as a signal handler "
+            "does. Have the handler set a flag, and save from the training loop."
+        )
+    _calls.update(calls)
+    try:
+        yield
+    finally:
+        _calls.difference_update(calls)
 
 
 def parts_of(owner: Saveable, table: str = MAIN, shared: HookSet | None = None) -> dict[str, Part]:

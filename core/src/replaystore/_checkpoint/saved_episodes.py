@@ -46,6 +46,8 @@ class SavedEpisodes(Sequence[Any]):
             self._chunk, episode, step, self._length, ended = np.stack([index[n] for n in RUNS])
             if self._length.sum() != self._table.length or (self._length <= 0).any():
                 raise ValueError("its lengths do not add up")
+            if (np.diff(self._chunk, prepend=0) < 0).any():
+                raise ValueError("its chunks are out of order")
         except (KeyError, ValueError, TypeError) as error:
             raise CorruptionError(
                 f"{location}: the episode index is not valid: {error!r}"

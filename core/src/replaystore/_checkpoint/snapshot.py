@@ -131,6 +131,9 @@ class _TableSnapshot:
         known = self._part.storage.ledger.saves.get((token, self._part.table))
         hooks = self.record.hooks
         repeatable = all(hook.registered for hook in hooks) and not self._part.hooks.on_save
+        fields = self._frozen.schema.fields.values() if self._frozen.schema else ()
+        if any(field.kind == "object" for field in fields):  # They can change with no write.
+            return None
         if known != self._frozen.generation or not repeatable or self._by_episode:
             return None
         alike = all(

@@ -18,8 +18,7 @@ def split_state(state: Any, arrays: Columns, path: str = "state") -> Any:
     """Return the JSON part, and put the arrays in `arrays`."""
     is_tensor = isinstance(state, torch.Tensor)
     if is_tensor or (isinstance(state, np.ndarray) and dtype_name(state.dtype)):
-        # A module's state_dict aliases parameters that training goes on to change.
-        array = to_array(state).copy() if is_tensor else state
+        array = to_array(state) if is_tensor else state
         name = str(len(arrays))
         arrays[name] = array.reshape(-1)
         return {_ARRAY: name, "shape": list(array.shape), "tensor": is_tensor}

@@ -7,6 +7,7 @@ import numpy as np
 
 from replaystore._data.dtypes import Array, Columns, dtype_name
 from replaystore._data.schema import Field
+from replaystore._data.values import MAX_DEPTH
 from replaystore._errors import SchemaError
 
 CHUNK_BYTES = 8 << 20
@@ -39,7 +40,11 @@ def episode_starts(episode: Array, step: Array, last: Array) -> Array:
 
 def field_of(name: str, column: Array) -> Field:
     """Describe a column by its content. An object column holds arrays, or else JSON values."""
-    if isinstance(column, np.ndarray) and column.ndim and column.dtype.isnative:
+    if (
+        isinstance(column, np.ndarray)
+        and 0 < column.ndim <= MAX_DEPTH + 1
+        and column.dtype.isnative
+    ):
         if dtype := dtype_name(column.dtype):
             return Field(dtype=dtype, shape=column.shape[1:])
         if column.dtype == object and column.ndim == 1:

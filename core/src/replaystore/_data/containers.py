@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections import OrderedDict, namedtuple
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -48,6 +48,8 @@ def children(value: Any, kind: BranchType) -> Mapping[Any, Any]:
 
 def separate_rows(data: Any) -> list[Any] | None:
     """The rows of a batch that holds them one by one, or None for a batch of columns."""
+    if isinstance(data, Iterator):
+        raise SchemaError("Rows cannot be written from an iterator. Pass a list of them.")
     if isinstance(data, list | range):
         return list(data)
     if is_tensorclass(data) and not is_non_tensor(data):

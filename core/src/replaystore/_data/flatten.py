@@ -51,8 +51,22 @@ class Flattener:
 
     def _is_batch_of_columns(self, items: list[Any]) -> bool:
         """Rows that are lists come back as one list of columns, which can be written again."""
-        rows_are_lists = self.schema.tree.type == "list"
-        return rows_are_lists and not all(isinstance(item, list) for item in items)
+        tree = self.schema.tree
+        if not isinstance(tree, Branch) or tree.type != "list" or not items:
+            return False
+        if not all(isinstance(item, list | tuple) for item in items):
+            return True
+        width, fields = len(tree.children), self.schema.fields
+        holds_array = any(
+            str(c.key) in fields and fields[str(c.key)].kind == "tensor" for c in tree.children
+        )
+        as_columns = len(items) == width and not holds_array
+        if as_columns and all(len(item) == width for item in items):
+            raise SchemaError(
+                f"This list could be {width} rows or {width} columns. Pass a tuple if it is "
+                "columns, or add the rows one by one."
+            )
+        return as_columns
 
     def _batch_shape(self, data: Any, dims: int) -> Batch:
         if type(data) is TensorDict or containers.container_type(data) in containers.TENSORDICTS:
@@ -84,7 +98,7 @@ _BARE_TREE = Branch(type="dict", children=(Leaf(type="tensor", key=BARE),))
 
 class _BranchPlan:
     def __init__(self, branch: Branch, path: Path, schema: Schema, keep_device: bool) -> None:
-        self._path = path
+        self._path, self._is_tensordict = path, branch.type in containers.TENSORDICTS
         self._keys = [child.key for child in branch.children]
         self._branches: dict[str | int, _BranchPlan] = {}
         self._leaves: list[tuple[str | int, str, Field, LeafConverter]] = []
@@ -183,12 +197,16 @@ class _BranchPlan:
             for label, keys in (("missing", missing), ("unexpected", extra))
             if keys
         ]
+        if not missing and not self._path and "index" in extra:
+            return SchemaError(f"The data has {problems[0]}. Drop the keys that sampling added.")
         return SchemaError(
             f"The data has {' and '.join(problems)}. Every row needs the keys of the first. "
             f"{self._advice()}"
         )
 
     def _advice(self) -> str:
+        if self._path and self._is_tensordict:
+            return "If this entry is free-form JSON, wrap it in NonTensorData from the first row."
         if self._path:
             override = {as_key(self._path): {"dtype": "json"}}
             return f"If this entry is free-form JSON, create the storage with schema={override}."

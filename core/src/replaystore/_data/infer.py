@@ -65,6 +65,7 @@ def infer_schema(
 class _Inference:
     def __init__(self, dims: int, overrides: Overrides, objects: bool, data: Any) -> None:
         self._dims, self._objects = dims, objects
+        self._batch_rows = _batch_rows(data) if dims else None
         self.unused = dict(overrides)
         self.fields: dict[str, Field] = {}
         # Python numbers come back as whatever the arrays beside them are.
@@ -76,7 +77,7 @@ class _Inference:
             raise RecursionError
         kind = container_type(examples[0])
         override = self._take_override(path) if path or kind is None else None
-        if kind is None or override is not None or self._is_one_value(examples[0], kind):
+        if kind is None or override is not None or self._is_one_value(examples[0], kind, path):
             return self._leaf(examples, path, override or Override())
         first = examples[0]
         items = [containers.children(x, k) for x in examples if (k := container_type(x))]
@@ -100,13 +101,24 @@ class _Inference:
         key = next((key for key in self.unused if name in spellings(key)), None)
         return None if key is None else self.unused.pop(key)
 
-    def _is_one_value(self, value: Any, kind: BranchType) -> bool:
+    def _is_one_value(self, value: Any, kind: BranchType, path: Path) -> bool:
         if kind != "list":
             return False
         if not holds_arrays(value):
             return True
-        # In a batch, arrays of different lengths can only be the rows of a ragged column.
-        return self._dims > 0 and all(map(is_array, value)) and len({x.shape for x in value}) > 1
+        if not self._dims or not all(map(is_array, value)):
+            return False
+        # In a batch, a list of arrays is either one column's rows or several columns.
+        sizes = {x.shape[0] if x.ndim else None for x in value}
+        as_rows = len({x.ndim for x in value}) == 1 and self._batch_rows in (None, len(value))
+        as_columns = len(sizes) == 1 and None not in sizes and self._batch_rows in (None, *sizes)
+        if as_rows and as_columns:
+            raise leaves.refusal(
+                path,
+                f"this list could be {len(value)} rows, or {len(value)} fields of {sizes.pop()} "
+                "rows. Stack it if it is rows, or make it a tuple if it is fields",
+            )
+        return not as_columns
 
     def _leaf(self, examples: list[Any], path: Path, override: Override) -> Leaf:
         rows = [row for example in examples for row in self._rows(example, path)]
@@ -175,6 +187,19 @@ def steady_batch_shape(
             if None in (sizes := fields[column_name(inner)].shape):
                 shape = shape[: sizes.index(None)]
     return shape
+
+
+def _batch_rows(data: Any) -> int | None:
+    """A batch's number of rows, as told by any part of it but a list of arrays."""
+    kind = container_type(data)
+    if kind in TENSORDICTS:
+        return int(data.batch_size[0]) if data.batch_size else None
+    if kind is None:
+        return len(data) if is_array(data) and data.ndim and not leaves.is_nested(data) else None
+    if kind == "list" and (not holds_arrays(data) or all(map(is_array, data))):
+        return None if holds_arrays(data) else len(data)
+    sizes = map(_batch_rows, containers.children(data, kind).values())
+    return next((size for size in sizes if size is not None), None)
 
 
 def _all_numpy(data: Any) -> bool:

@@ -50,6 +50,8 @@ def build(kind: str, choice: Any, protocol: type, /, **options: Any) -> Any:
                 f"The {kind} has the key {unnamed[0]!r}, which is no option's name. Is there a "
                 "comma inside a number?"
             )
+    if "self" in options:
+        raise ConfigError(f"A {kind} has no option 'self'.")
     if isinstance(choice, str):
         choice = registry().resolve(kind, choice)(**options)
     elif options:

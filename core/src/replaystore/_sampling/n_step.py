@@ -24,7 +24,7 @@ class NStep:
     ) -> None:
         group = done.partition("/")[0] if "/" in done else "next"
         self._later = {name for name in schema.fields if name.startswith(f"{group}/")}
-        self._rewards = {name for name in self._later if "reward" in name.split("/")[1:]}
+        self._rewards = _rewards(self._later, schema, group)
         if not self._rewards or any(schema.fields[n].kind != "tensor" for n in self._rewards):
             raise SchemaError(
                 f"n_step sums the fixed-shape key {(group, 'reward')}, but the rows have only "
@@ -51,7 +51,8 @@ class NStep:
         rewards = storage.gather(windows[real], [name for name in names if name in self._rewards])
         for name, column in rewards.items():
             columns[name] = self._discounted(column, real, counts)
-        info = {"steps_to_next_obs": counts, "gamma": self._discounts[counts].astype(np.float32)}
+        steps = counts[:, None]
+        info = {"steps_to_next_obs": steps, "gamma": self._discounts[steps].astype(np.float32)}
         return columns, info
 
     def _discounted(self, column: Any, real: Array, counts: Array) -> Any:
@@ -64,3 +65,11 @@ class NStep:
         # Integer and half-precision rewards could not hold a discounted sum.
         sums = sums if rewards.dtype == np.float64 else sums.astype(np.float32)
         return sums if isinstance(column, np.ndarray) else to_tensor(sums).to(column.device)
+
+
+def _rewards(later: set[str], schema: Schema, group: str) -> set[str]:
+    """`next/reward`, and those of groups of agents, but not one that is part of an observation."""
+    named = {name for name in later if "reward" in name.split("/")[1:]}
+    top = {name for name in named if name.split("/")[1] == "reward"}
+    others = {name for name in named if name.split("/")[1] not in ("observation", "info")}
+    return top | {n for n in others if not top or n.removeprefix(f"{group}/") not in schema.fields}

@@ -7,7 +7,7 @@ import numpy as np
 import pydantic
 
 from replaystore._data.dtypes import Array
-from replaystore._errors import ConfigError, EmptyError
+from replaystore._errors import ConfigError, CorruptionError, EmptyError
 from replaystore._plugins import options
 from replaystore._plugins.components import Component
 from replaystore._protocols import Draw, Storage
@@ -32,10 +32,15 @@ class Prioritized(Component):
         eps: float = pydantic.Field(default=1e-8, ge=0, le=_LARGEST_PRIORITY)
 
     state_per_storage = True
+    starts_slices = False
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._masses: PerStorage[_Masses] = PerStorage()
+
+    @property
+    def alpha(self) -> float:
+        return float(self.options.alpha)
 
     @property
     def beta(self) -> float:
@@ -59,32 +64,38 @@ class Prioritized(Component):
             drawn = masses.tree.leaves.take(slots, mode="clip")
             if drawn.all():  # Rounding could, very rarely, step onto an empty leaf.
                 weights = (-masses.lowest.find() / drawn) ** self.options.beta
-                write_ids = storage.ledger.write_id.take(slots)
-                return Draw(
-                    slots, {"priority_weight": weights.astype(np.float32), "write_id": write_ids}
-                )
+                return Draw(slots, {"priority_weight": weights.astype(np.float32)})
         raise EmptyError("Every row that could be drawn has priority 0. Use an eps above 0.")
 
     def update_priority(self, storage: Storage, slots: Array, priorities: Array) -> None:
         self._current(storage).priorities.set(slots, priorities)
 
     def priorities(self, storage: Storage) -> Array:
-        return self._current(storage).priorities.values[: len(storage)].copy()
+        values: Array = np.abs(self._current(storage).priorities.values[: len(storage)])
+        return values
 
     def _current(self, storage: Storage) -> "_Masses":
-        masses = self._masses.get(storage, _Masses)
+        masses = self._masses.get(storage, self._new_masses)
         masses.priorities.cover_new_rows(storage.ledger)
         return masses
 
+    def _new_masses(self, storage: Storage) -> "_Masses":
+        # Steps that can start no slice are never updated, and would pass a spike on for ever.
+        return _Masses(Priorities(storage, count_inherited=not self.starts_slices))
+
     def get_state(self, storage: Storage) -> dict[str, Any]:
-        return {"priorities": self.priorities(storage), "beta": self.beta}
+        values = self._current(storage).priorities.values[: len(storage)]
+        return {"priorities": np.abs(values), "inherited": values < 0, "beta": self.beta}
 
     def set_state(
         self, storage: Storage, state: dict[str, Any], relocate: Callable[[Array], Array]
     ) -> None:
         values = checked_priorities(np.asarray(state["priorities"], np.float64))
         slots = relocate(np.arange(len(values)))
+        if np.count_nonzero(slots >= 0) != len(storage):
+            raise CorruptionError("The saved priorities do not cover the rows.")
         self.beta = state["beta"]
+        values = np.where(state["inherited"], -values, values)
         self.update_priority(storage, slots[slots >= 0], values[slots >= 0])
 
 
@@ -102,8 +113,8 @@ def checked_priorities(values: Array) -> Array:
 class _Masses:
     """One process's view of how likely each slot is."""
 
-    def __init__(self, storage: Storage) -> None:
-        self.priorities = Priorities(storage)
+    def __init__(self, priorities: Priorities) -> None:
+        self.priorities = priorities
         self.tree = SumTree(len(self.priorities.values))
         self.lowest = Highest(self.tree.leaves, lambda mass: np.where(mass, -mass, -np.inf))
         self._seen = -1
@@ -119,7 +130,7 @@ class _Masses:
             slots = np.concatenate([slots, *flipped])
         if slots is None or len(slots):
             where = slice(length) if slots is None else slots
-            masses = (self.priorities.values[where] + eps) ** alpha
+            masses = (np.abs(self.priorities.values[where]) + eps) ** alpha
             if among is not None:
                 masses *= among.starts[where]
             self.tree.leaves[where] = masses

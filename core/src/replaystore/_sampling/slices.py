@@ -44,7 +44,12 @@ class Slice(Component):
                 "Slice: starts= takes uniform, prioritized or without_replacement, not "
                 f"{type(self.starts).__name__}."
             )
+        self.starts.starts_slices = True
         self._links: PerStorage[Links] = PerStorage()
+
+    @property
+    def length(self) -> int:
+        return int(self.options.length)
 
     @property
     def beta(self) -> float:
@@ -67,8 +72,6 @@ class Slice(Component):
         starts, facts, ends_epoch = self.starts.sample(storage, batch_size, rng, among=links)
         slots = links.windows(starts)
         info = {key: values[:, None].repeat(length, 1) for key, values in facts.items()}
-        if "write_id" in info:
-            info["write_id"] = storage.ledger.write_id.take(slots) * (slots >= 0)
         if self.options.pad:
             info["mask"] = slots >= 0
         return Draw(slots, info, ends_epoch)

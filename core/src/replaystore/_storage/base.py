@@ -1,5 +1,6 @@
 """Everything that storages have in common."""
 
+import math
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -55,13 +56,15 @@ class BaseStorage(Component, Saveable):
         Component.__init__(self, **options)
         Saveable.__init__(self)
         self.capacity: int | None = self.options.capacity
-        self.lock: AbstractContextManager[Any] = threading.RLock()
+        #: A backend that replaces `lock` with a wider one takes this one inside it.
+        self.thread_lock = threading.RLock()
+        self.lock: AbstractContextManager[Any] = self.thread_lock
         self._side_arrays: dict[str, Array] = {}
         self._stream = Stream(None, DONE_KEY, None)
         self._frozen: FrozenRows | None = None
         self._one_snapshot = threading.Lock()
         self._torn: set[int] = set()
-        self._closed = False
+        self.closed = False
         self.adopt(None)
         with failing_as(f"set up {type(self).__name__}"):
             self.open()
@@ -84,8 +87,8 @@ class BaseStorage(Component, Saveable):
         try:
             self.wait_for_save()
         finally:
-            with self._one_snapshot:
-                self._closed = True
+            with self._one_snapshot, self.thread_lock:
+                self.closed = True
 
     # What a backend may replace.
 
@@ -120,7 +123,7 @@ class BaseStorage(Component, Saveable):
         return None
 
     def after_fork(self) -> None:
-        self.lock, self._one_snapshot, self._frozen = threading.RLock(), threading.Lock(), None
+        self._one_snapshot, self._frozen = threading.Lock(), None
         self._stream = Stream(None, DONE_KEY, None)
         self._forget_save()
 
@@ -206,7 +209,7 @@ class BaseStorage(Component, Saveable):
 
     def gather(self, slots: Array, keys: Sequence[str] | None) -> Columns:
         """Read live slots for a batch, all columns by default. Call it with the lock held."""
-        if self._closed or self._torn:
+        if self.closed or self._torn:
             self._check_usable()
         if self._schema is None:
             raise EmptyError("The storage has no rows yet.")
@@ -228,7 +231,7 @@ class BaseStorage(Component, Saveable):
         """The one write path. `plan(storage, schema, columns, batch)` decides where rows go."""
         while True:
             with self.lock:
-                if self._closed:
+                if self.closed:
                     self._check_usable()
                 flattener = self._flattener or Flattener(
                     self.options.first_schema(data, dims, self.holds_objects)
@@ -275,7 +278,7 @@ class BaseStorage(Component, Saveable):
                 elif not (self.fails_cleanly and isinstance(error, Exception)):
                     self._salvage(write, interrupted=not isinstance(error, Exception))
                 raise
-        if write.where is write.slots:
+        if write.before is not None:
             self.ledger.note(write)
         if self._torn:
             self._torn.difference_update(write.slots.tolist())
@@ -290,7 +293,7 @@ class BaseStorage(Component, Saveable):
             self._torn -= overwritten
 
     def _check_usable(self) -> None:
-        if self._closed:
+        if self.closed:
             raise StorageError(f"This {type(self).__name__} is closed.")
         if self._torn:
             raise CorruptionError(
@@ -320,7 +323,7 @@ class BaseStorage(Component, Saveable):
     def replacing(self, schema: Schema | None) -> Iterator[None]:
         """Lock and empty the storage, to be refilled. A failure inside leaves it empty."""
         with self._one_snapshot:
-            if self._closed:
+            if self.closed:
                 self._check_usable()
             with self.holding_other_writers(), self.lock:
                 before = self._schema
@@ -337,6 +340,9 @@ class BaseStorage(Component, Saveable):
         self.ledger.restart(write_id=self.ledger.newest_write_id)
         self._torn.clear()
         self.adopt(None)
+        for name, field in schema.fields.items() if schema else ():
+            if math.prod(size or 1 for size in (self.capacity, *field.shape)) >= 2**58:
+                raise StorageError(f"Cannot allocate {name!r}: it is too large for any machine.")
         with failing_as(f"allocate {self.capacity} rows in {type(self).__name__}"):
             self.deallocate() if schema is None else self.allocate(schema)
         self.adopt(schema)
@@ -346,7 +352,7 @@ class BaseStorage(Component, Saveable):
 
 
 def select_columns(schema: Schema, keys: Sequence[Key] | None) -> tuple[str, ...] | None:
-    return None if keys is None else schema.select([keys] if isinstance(keys, str) else keys)
+    return None if keys is None else schema.select([keys] if isinstance(keys, str | int) else keys)
 
 
 def make_storage(name: Any, /, **options: Any) -> BaseStorage:

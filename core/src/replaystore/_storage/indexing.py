@@ -31,7 +31,7 @@ def index_array(index: Any) -> Array:
 
 def slots_to_read(index: Any, length: int) -> Array:
     if isinstance(index, slice):
-        return np.arange(*index.indices(length))
+        return np.arange(*_bounds(index, length))
     slots = _resolve(index_array(index), length)
     if slots.size and slots.max() >= length:
         raise SlotError(f"Index {slots.max()} is out of range for {length} rows.")
@@ -45,7 +45,7 @@ def slots_to_write(index: Any) -> tuple[int, Callable[[int, int], Array]]:
         return array.ndim, lambda length, _: _resolve(array, length)
 
     def from_slice(length: int, count: int) -> Array:
-        start, stop, step = index.indices(length)
+        start, stop, step = _bounds(index, length)
         if step > 0:  # Unlike a read, a write may reach past the live rows.
             start = start if index.start is None else max(start, operator.index(index.start))
             wanted = start + count * step if index.stop is None else operator.index(index.stop)
@@ -54,6 +54,13 @@ def slots_to_write(index: Any) -> tuple[int, Callable[[int, int], Array]]:
         return np.arange(start, stop, step)
 
     return 1, from_slice
+
+
+def _bounds(index: slice, length: int) -> tuple[int, int, int]:
+    try:
+        return index.indices(length)
+    except (TypeError, ValueError) as error:
+        raise SlotError(f"Cannot index rows with {index}: {error}.") from None
 
 
 def _resolve(array: Array, length: int) -> Array:

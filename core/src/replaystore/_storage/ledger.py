@@ -1,6 +1,5 @@
 """Bookkeeping that lives beside the rows."""
 
-from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import WeakMethod
@@ -11,7 +10,7 @@ from replaystore._data.dtypes import Array, Columns
 
 LENGTH, CURSOR, WRITE_ID, ADDED, SCATTERED, GENERATION = range(6)
 MARKS = {"write_id": np.int64, "episode": np.int64, "step": np.int64, "last": np.bool_}
-_MOST_NOTED_SLOTS = 1 << 16
+_MOST_NOTES, _MOST_NOTED_SLOTS = 32, 1 << 16
 
 
 class Write(NamedTuple):
@@ -23,7 +22,8 @@ class Write(NamedTuple):
     marks: tuple[Any, Any, Any, Any]
     counters: tuple[int, int, int, int, int]
     placed: Array  # The slot of each row that the caller gave.
-    ids: int  # How many write ids it uses up.
+    #: For a write outside ring order: the cursor, write id and last such write before it.
+    before: tuple[int, int, int] | None
 
 
 class Ledger:
@@ -36,7 +36,7 @@ class Ledger:
     def __init__(self, side_array: Callable[[str, int, Any], Array], capacity: int | None) -> None:
         # Weakly, so that dropping a storage frees its rows without waiting for a collection.
         self._side_array, self._capacity = WeakMethod(side_array), capacity
-        self._own_scatters: deque[tuple[int, int, int, Array]] = deque(maxlen=16)
+        self._own_scatters: dict[tuple[int, int], tuple[Array, tuple[int, int, int]]] = {}
         self.counters = side_array("counters", 8, np.int64).data.cast("B").cast("q")
         # The generation at each (token, table) of a save that this process made or loaded.
         self.saves: dict[tuple[str, str], int] = {}
@@ -50,7 +50,7 @@ class Ledger:
     def reserve(self, length: int) -> None:
         """Grow the marks of an unbounded storage."""
         if length > len(self.last):
-            self._allocate(max(length, 2 * len(self.last)))
+            self._allocate(1 << (length - 1).bit_length())
 
     @property
     def length(self) -> int:
@@ -78,25 +78,26 @@ class Ledger:
     def changed_since(self, write_id: int) -> Array:
         """The slots written after `write_id` in this generation, in no particular order."""
         length, cursor, newest, _, scattered = self.counters[:GENERATION]
-        count = newest - write_id
-        if write_id >= scattered and count < length:
-            slots = np.arange(cursor - count, cursor)
-            return slots % length if count > cursor else slots
         pieces = []
-        for generation, before, after, slots in reversed(self._own_scatters):
-            if generation != self.generation or after != newest:
+        while newest - write_id < length:
+            count = newest - max(write_id, scattered)  # These went round the ring in order.
+            slots = np.arange(cursor - count, cursor)
+            pieces.append(slots % length if count > cursor else slots)
+            if scattered <= write_id:
+                return np.unique(np.concatenate(pieces)) if pieces[1:] else pieces[0]
+            if (known := self._own_scatters.get((self.generation, scattered))) is None:
                 break
-            pieces.append(slots)
-            if before == write_id:
-                return np.unique(np.concatenate(pieces))
-            newest = before
+            pieces.append(known[0])
+            cursor, newest, scattered = known[1]
         return np.flatnonzero(self.write_id[:length] > write_id)
 
     def note(self, write: Write) -> None:
         """Remember a finished write outside ring order, to spare `changed_since` a scan."""
-        if len(write.slots) <= _MOST_NOTED_SLOTS:
-            after = write.counters[WRITE_ID]
-            self._own_scatters.append((self.generation, after - write.ids, after, write.slots))
+        if write.before is not None and len(write.slots) <= _MOST_NOTED_SLOTS:
+            notes = self._own_scatters
+            notes[self.generation, write.counters[WRITE_ID]] = write.slots.copy(), write.before
+            if len(notes) > _MOST_NOTES:
+                del notes[next(iter(notes))]
 
     def publish(self, write: Write) -> None:
         counters, where = self.counters, write.where

@@ -94,7 +94,7 @@ class Stream:
             )
             where = cursor if count == 1 and self._num_envs is None else slice(cursor, stop)
             return tuple.__new__(
-                Write, (slots, columns, where, marks, totals, slots, count)
+                Write, (slots, columns, where, marks, totals, slots, None)
             )  # Quicker.
         return self._scatter(storage, np.asarray(places, np.int64), columns, marks, count)
 
@@ -104,11 +104,13 @@ class Stream:
         if placed.shape != (count,):
             raise SlotError(f"The writer chose {placed.size} slots for {count} rows.")
         slots, rows = _last_in_each_slot(placed)
-        kept = tuple(np.broadcast_to(mark, count)[rows] for mark in marks)
+        kept: Any = tuple(np.broadcast_to(mark, count)[rows] for mark in marks)
         ring = storage.ledger.cursor + np.arange(count)
         in_order = np.array_equal(placed, ring % storage.capacity if storage.capacity else ring)
         totals = _totals(storage, slots, count, count, in_order)
-        return Write(slots, take(columns, rows), slots, kept, totals, placed, count)  # type: ignore[arg-type]
+        return Write(
+            slots, take(columns, rows), slots, kept, totals, placed, _before(storage, totals)
+        )
 
     def assign(
         self, storage: Storage, schema: Schema, columns: Columns, batch: tuple[int, ...], to: Array
@@ -134,7 +136,7 @@ class Stream:
             ends,
         )
         totals = _totals(storage, slots, len(slots), len(slots) - len(live), not len(live))
-        return Write(slots, columns, slots, marks, totals, to, len(slots))
+        return Write(slots, columns, slots, marks, totals, to, _before(storage, totals))
 
     def _ends(self, columns: Columns, count: int) -> Array:
         if self._done_name is None or not count:
@@ -202,6 +204,12 @@ def _last_in_each_slot(placed: Array) -> tuple[Array, Array]:
     slots, from_end = np.unique(placed[::-1], return_index=True)
     kept = slots >= 0
     return slots[kept], len(placed) - 1 - from_end[kept]
+
+
+def _before(storage: Storage, totals: tuple[int, ...]) -> tuple[int, int, int] | None:
+    counters = storage.ledger.counters
+    in_ring_order = totals[SCATTERED] == counters[SCATTERED]
+    return None if in_ring_order else (counters[CURSOR], counters[WRITE_ID], counters[SCATTERED])
 
 
 def _totals(

@@ -58,16 +58,18 @@ class EnsembleEngine:
         """A member's slots as the ensemble's. -1 stays: it is padding, or a dropped row."""
         return slots + (slots >= 0) * int(self.slots.offsets[member])
 
-    def add(self, step: Any, env_ids: Sequence[int] | None) -> Any:
+    def add(self, step: Any, env_ids: Any, writer_id: Any) -> Any:
         target = self._target()
-        return self._numbered(target, self._buffers[target].add(step, env_ids=env_ids))
+        return self._numbered(
+            target, self._buffers[target].add(step, env_ids=env_ids, writer_id=writer_id)
+        )
 
-    def extend(self, steps: Any) -> Any:
+    def extend(self, steps: Any, writer_id: Any) -> Any:
         target = self._target()
-        return self._numbered(target, self._buffers[target].extend(steps))
+        return self._numbered(target, self._buffers[target].extend(steps, writer_id=writer_id))
 
-    def end_episodes(self, env_ids: Sequence[int] | None) -> None:
-        self._buffers[self._target()].end_episodes(env_ids)
+    def end_episodes(self, env_ids: Any, writer_id: Any) -> None:
+        self._buffers[self._target()].end_episodes(env_ids, writer_id=writer_id)
 
     def assign(self, index: Any, data: Any) -> None:
         with self._storage.lock:
@@ -143,15 +145,16 @@ class EnsembleEngine:
 
     def update_priority(
         self, slots: NDArray[Any], priorities: NDArray[Any], write_ids: NDArray[Any] | None
-    ) -> bool:
+    ) -> None:
         members, local = self.slots.locate(slots)
         ranked = [i for i, buffer in enumerate(self._buffers) if _is_prioritized(buffer)]
         with self._storage.lock:
             for member in ranked:
                 own = members == member
-                ids = {} if write_ids is None else {"write_id": write_ids[own]}
-                self._buffers[member].update_priority({"index": local[own], **ids}, priorities[own])
-        return bool(ranked)
+                batch: Any = local[own]
+                if write_ids is not None:
+                    batch = {"index": batch, "write_id": write_ids[own]}
+                self._buffers[member].update_priority(batch, priorities[own])
 
     def priorities(self) -> NDArray[Any] | None:
         if not all(map(_is_prioritized, self._buffers)):
@@ -162,7 +165,8 @@ class EnsembleEngine:
         return {"mix": self._storage.options.model_dump(include={"weights", "shares"})}
 
     def set_state(self, saved: Any) -> None:
-        self._storage.set_mix(**saved.state["mix"])
+        if not saved.rebuilt:
+            self._storage.set_mix(**saved.state["mix"])
 
 
 def is_read_only(writer: Any) -> bool:
@@ -170,7 +174,7 @@ def is_read_only(writer: Any) -> bool:
 
 
 def _is_prioritized(buffer: rs.ReplayBuffer) -> bool:
-    return isinstance(getattr(buffer.sampler, "starts", buffer.sampler), rs.SupportsPriorities)
+    return hasattr(getattr(buffer.sampler, "starts", buffer.sampler), "update_priority")
 
 
 def _on_host(value: Any) -> Any:

@@ -65,10 +65,14 @@ class EnsembleStorage(rs.BaseStorage):
         members = {}
         for name, given in self._given.items():
             if isinstance(given, rs.ReplayBuffer):
+                _check_agrees(name, given, inherited)
                 members[name] = given
             else:
                 own = {kind: _for_one_member(inherited[kind]) for kind in ("sampler", "writer")}
                 members[name] = rs.ReplayBuffer(**inherited | own | given)
+                # One list of transforms and one set of hooks, whichever way a member is reached.
+                members[name].transforms = self.members[name].transforms
+                members[name].hooks = self.members[name].hooks
         return EnsembleEngine(self, members, is_read_only(inherited["writer"]))
 
     def set_mix(self, *, weights: Amounts | None = None, shares: Amounts | None = None) -> None:
@@ -115,7 +119,13 @@ class EnsembleStorage(rs.BaseStorage):
 
     def __getstate__(self) -> dict[str, Any]:
         options = self.options.model_dump(exclude_unset=True)
-        return {"options": options | {"members": self._given}, "hooks": self.hooks}
+        members = {
+            name: given | {"transform": self.members[name].transforms}
+            if isinstance(given, dict)
+            else given
+            for name, given in self._given.items()
+        }
+        return {"options": options | {"members": members}, "hooks": self.hooks}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         EnsembleStorage.__init__(self, **state["options"])
@@ -141,6 +151,27 @@ def _arguments(name: str, member: Any) -> dict[str, Any]:
             f"read_only of the member {name!r} is true or false, not {read_only!r}."
         )
     return arguments | ({"writer": "immutable"} if read_only else {})
+
+
+def _check_agrees(name: str, member: rs.ReplayBuffer, outer: Mapping[str, Any]) -> None:
+    """A member that is already a buffer cannot inherit, so it must not need to."""
+    sampler, default = outer["sampler"], rs.ReplayBuffer("list")
+    own = (type(member.sampler), getattr(member.sampler, "options", None))
+    wanted = (type(sampler), getattr(sampler, "options", None))
+    differing = ["sampler"] if type(sampler) is not type(default.sampler) and own != wanted else []
+    for key in (
+        "n_step",
+        "gamma",
+        "done_key",
+        *(() if is_read_only(member.writer) else ["num_envs"]),
+    ):
+        if outer[key] not in (getattr(default.settings, key), getattr(member.settings, key)):
+            differing.append(key)
+    if differing:
+        raise rs.ConfigError(
+            f"The member {name!r} is a ReplayBuffer, and keeps its own {' and '.join(differing)}. "
+            "Set that on the member, or pass its .storage as the member so that it inherits."
+        )
 
 
 def _for_one_member(component: Any) -> Any:

@@ -1,5 +1,7 @@
 """Locks between processes. The system releases them when their holder dies."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,10 +14,12 @@ from weakref import WeakMethod
 class FolderLock:
     """A reentrant lock for threads and processes, which calls `on_acquire` on each first entry."""
 
-    def __init__(self, path: Path, on_acquire: "WeakMethod[Callable[[], None]]") -> None:
+    def __init__(
+        self, path: Path, threads: threading.RLock, on_acquire: WeakMethod[Callable[[], None]]
+    ) -> None:
         self._path, self._file = path, FileIO(path, "a+")
         self._descriptor = self._file.fileno()
-        self._threads = threading.RLock()
+        self._threads = threads
         self._depth = 0
         self._on_acquire = on_acquire
 
@@ -46,7 +50,6 @@ class FolderLock:
 
     def after_fork(self) -> None:
         """Open the file anew: an inherited descriptor would share the parent's lock."""
-        self._threads, self._depth = threading.RLock(), 0
         if self._descriptor >= 0:
             self.close()
             self._file = FileIO(self._path, "a+")

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import pydantic
@@ -70,7 +70,7 @@ class MemmapStorage(rs.BaseStorage):
         self._gate = SaveGate(self._private / "gate")
         # A weak reference, so that dropping the storage frees its temporary folder at once.
         catch_up = weakref.WeakMethod(self._catch_up)
-        self.lock = FolderLock(self._private / "lock", catch_up)
+        self.lock = FolderLock(self._private / "lock", self.thread_lock, catch_up)
         with self.lock:
             self.capacity = self._folder.settle(self.options.capacity)
 
@@ -184,16 +184,20 @@ class MemmapStorage(rs.BaseStorage):
         return None
 
     def after_fork(self) -> None:
-        lock = self.lock
         super().after_fork()
         self._gate.abandon()
-        self.lock = lock
-        lock.after_fork()
+        self.lock.after_fork()
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process opens the same folder, and so shares the rows."""
         options = self.options.model_dump(exclude_unset=True, exclude={"capacity"})
         return {"options": options | {"path": self.path}, "hooks": self.hooks}
+
+    def __deepcopy__(self, _: Any) -> NoReturn:
+        raise TypeError(
+            "A copy of a memmap storage would share its files. For a separate one, load its "
+            "state_dict() or a checkpoint into a new storage."
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         MemmapStorage.__init__(self, **state["options"])
