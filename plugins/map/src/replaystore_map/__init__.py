@@ -1,0 +1,5 @@
+"""An exact map from TensorDicts to TensorDicts, over any replaystore storage."""
+
+from replaystore_map._map import TensorDictMap
+
+__all__ = ["TensorDictMap"]

@@ -1,0 +1,255 @@
+"""The map that users see."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from os import PathLike
+from typing import Any, Self
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase, is_tensorclass
+from tensordict.nn import TensorDictModuleBase
+
+import replaystore as rs
+from replaystore_map._layout import Layout, select
+from replaystore_map._parts import Array, Batch, Path
+from replaystore_map._settings import VALUE, Settings, as_keys, as_paths
+from replaystore_map._table import Table, require_all
+
+Keys = Sequence[str | Sequence[str]]
+Url = str | PathLike[str]
+
+
+class TensorDictMap(TensorDictModuleBase):  # type: ignore[misc]
+    """Maps the `in_keys` entries of TensorDicts, of any batch size, to TensorDict values.
+
+    `storage` is an instance, a name or a mapping with `type`. `out_keys` are the entries of a
+    value to keep. `write_fn(new, stored)` merges a batch of values with the stored ones, and
+    `write_fn(new)` gets those of unseen keys. `collate_fn` is applied to each batch that is read.
+    Keys are compared bit for bit, unless `projection` or `hash_fn` makes them approximate.
+    """
+
+    def __init__(
+        self,
+        in_keys: Keys,
+        storage: Any = "list",
+        *,
+        out_keys: Keys | None = None,
+        write_fn: Callable[..., Any] | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        projection: Mapping[str, Any] | None = None,
+        hash_fn: Callable[[Any], Any] | None = None,
+    ) -> None:
+        super().__init__()
+        functions = {"write_fn": write_fn, "collate_fn": collate_fn, "hash_fn": hash_fn}
+        for name, function in functions.items():
+            if function is not None and not callable(function):
+                raise rs.ConfigError(f"{name} takes a function, not {function!r:.80}.")
+        settings = Settings.of(in_keys, out_keys, projection, hash_fn)
+        self.write_fn, self.collate_fn = write_fn, collate_fn
+        built = rs.make_storage(storage)
+        try:
+            self._table = Table(built, settings)
+            len(self)  # Which refuses the rows of another map, in a storage that was reopened.
+        except BaseException:
+            if built is not storage:
+                built.close()
+            raise
+
+    @classmethod
+    def from_tensordict_pair(
+        cls,
+        source: Any,
+        dest: Any,
+        in_keys: Keys,
+        out_keys: Keys | None = None,
+        max_size: int | None = None,
+        **options: Any,
+    ) -> Self:
+        """An empty map for keys like `source` and values like `dest`.
+
+        Unless `storage` is among the options, it holds up to `max_size` keys (1,000) in memory.
+        """
+        select(_tensordict(source, "source"), as_paths(in_keys, "in_keys"), "examples in source")
+        dest = _tensordict(dest, "dest")
+        if options.get("write_fn") is None:  # Which may store entries other than it is given.
+            out_keys = list(dest.keys()) if out_keys is None else out_keys
+            select(dest, as_paths(out_keys, "out_keys"), "examples in dest")
+        if "storage" in options and max_size is not None:
+            raise rs.ConfigError("Give max_size or a storage with a capacity, not both.")
+        capacity = 1000 if max_size is None else max_size
+        options.setdefault("storage", {"type": "tensor", "capacity": capacity})
+        return cls(in_keys, out_keys=out_keys, **options)
+
+    @property
+    def storage(self) -> rs.BaseStorage:
+        """Where the rows are, those of deleted keys included. Write to it only through a map."""
+        storage: rs.BaseStorage = self._table.storage
+        return storage
+
+    @property
+    def in_keys(self) -> list[Any]:
+        return as_keys(self._table.settings.in_keys)
+
+    @property
+    def out_keys(self) -> list[Any]:
+        """As given, or else the entries of the first value that was written."""
+        if given := self._table.settings.out_keys:
+            return as_keys(given)
+        with self.storage.lock:
+            index = self._table.index()
+            return [] if index is None else as_keys(index.layout.value_paths)
+
+    def __len__(self) -> int:
+        with self.storage.lock:
+            return len(self._table.index() or ())
+
+    def contains(self, keys: Any) -> torch.Tensor:
+        """A mask with the batch size of `keys`."""
+        keys = _tensordict(keys, "Keys")
+        with self.storage.lock:
+            _, slots = self._table.find(keys)
+        return torch.from_numpy(slots >= 0).reshape(keys.batch_size).to(keys.device)
+
+    def __contains__(self, keys: Any) -> bool:
+        """Whether the map has all of the keys."""
+        return bool(self.contains(keys).all())
+
+    def __getitem__(self, keys: Any) -> Any:
+        keys = _tensordict(keys, "Keys")
+        with self.storage.lock:
+            layout, slots = self._table.find(keys)
+            require_all(slots, keys, "Ask contains() first, or use get() with a default.")
+            values = self._read(layout, slots, tuple(keys.batch_size))
+        return self._collate(values)
+
+    def get(self, keys: Any, default: Any = None) -> Any:
+        """The values, with `default` in the place of each missing key.
+
+        For a batch, `default` is a TensorDict of one value, or of one for each key. For a key
+        with no batch size it may be anything, and is returned as it is.
+        """
+        keys = _tensordict(keys, "Keys")
+        batch = tuple(keys.batch_size)
+        with self.storage.lock:
+            layout, slots = self._table.find(keys)
+            if (slots >= 0).all():
+                values = self._read(layout, slots, batch)
+            elif not batch:
+                return default
+            else:
+                if default is None:
+                    require_all(
+                        slots, keys, "For a batch, get() needs a TensorDict as its default."
+                    )
+                values = self._read_or(default, layout, slots, batch)
+        return self._collate(values)
+
+    def _read(self, layout: Layout | None, slots: Array, batch: Batch) -> Any:
+        if layout is None:
+            return TensorDict({}, batch)
+        columns = self.storage.gather(slots, list(layout.value.fields))
+        return self.storage.rebuild(columns, batch)[VALUE]
+
+    def _read_or(self, default: Any, layout: Layout | None, slots: Array, batch: Batch) -> Any:
+        default = _tensordict(default, "The default for a batch")
+        if out_keys := self._table.settings.out_keys:
+            default = select(default, out_keys, "default values")
+        part = (layout or Layout(self._table.settings, None, {})).value
+        own_dims = len(part.tree.batch_shape) if layout else 0
+        columns = part.flatten(default, batch if default.batch_dims > own_dims else ())
+        present = slots >= 0
+        stored = self.storage.read(slots[present], list(columns)) if present.any() else {}
+        for name, column in columns.items():
+            columns[name] = np.repeat(column, len(slots) // len(column), axis=0)
+            if stored:
+                columns[name][present] = stored[name]
+        values, device = part.rebuild(columns, batch), getattr(self.storage, "device", None)
+        return values if device is None else values.to(device)
+
+    def _collate(self, values: Any) -> Any:
+        return values if self.collate_fn is None else self.collate_fn(values)
+
+    def forward(self, tensordict: Any) -> Any:
+        """Write each key's value into the TensorDict, and return it."""
+        return tensordict.update(self[tensordict])
+
+    def __setitem__(self, keys: Any, values: Any) -> None:
+        """Store all of the values, or raise and store none. A repeated key is taken in order."""
+        keys, values = _tensordict(keys, "Keys"), _tensordict(values, "Values")
+        if values.batch_size[: keys.batch_dims] != keys.batch_size:
+            raise rs.SchemaError(
+                f"The keys have batch size {list(keys.batch_size)}, but the values have "
+                f"{list(values.batch_size)}."
+            )
+        out_keys, write_fn = self._table.settings.out_keys, self.write_fn
+        if write_fn is not None:
+            values = values.select(*out_keys, strict=False) if out_keys else values
+            write_fn = partial(_merged, write_fn, out_keys)
+        elif out_keys:
+            values = select(values, out_keys, "values")
+        if keys.batch_size.numel():
+            self._table.write(keys, values, write_fn)
+
+    def __delitem__(self, keys: Any) -> None:
+        """Remove all of the keys, or raise `KeyError` and remove none."""
+        self._table.delete(_tensordict(keys, "Keys"))
+
+    def clear(self) -> None:
+        """Remove every key. Dtypes, shapes and the projection stay."""
+        self.storage.clear()
+
+    def save(self, url: Url, checkpointer: Any = None, **options: Any) -> Future[None] | None:
+        """Save the map as one checkpoint. The arguments are those of a storage's `save`."""
+        saving: Future[None] | None = self.storage.save(url, checkpointer, **options)
+        return saving
+
+    def load(
+        self,
+        url: Url,
+        *,
+        version: int | None = None,
+        allow_pickle: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Replace the contents with a checkpoint's. Another map's is refused, changing nothing."""
+        storage, settings = self.storage, self._table.settings
+        where: dict[str, Any] = {"version": version, "storage_options": storage_options}
+        storage.wait_for_save()
+        summary = rs.inspect(url, **where)
+        if summary.fields:
+            settings.matching(summary.fields, summary.url)
+        if storage.capacity is not None and summary.length > storage.capacity:
+            raise rs.ConfigError(
+                f"{summary.url} needs a capacity of {summary.length}, not {storage.capacity}. "
+                "Deleted keys count until their rows are reused."
+            )
+        if settings.hash_fn is not None and len(storage):
+            # Only the rows can show that it is the same function, and ours must not go first.
+            with rs.make_storage("list") as trial:
+                trial.hooks = storage.hooks
+                trial.load(url, allow_pickle=allow_pickle, **where)
+                Table(trial, settings).index()
+        storage.load(url, allow_pickle=allow_pickle, **where)
+        try:
+            len(self)
+        except (rs.ConfigError, rs.CorruptionError):
+            self.clear()
+            raise
+
+    def __repr__(self) -> str:
+        return f"TensorDictMap(in_keys={self.in_keys}, storage={self.storage!r})"
+
+
+def _merged(write_fn: Callable[..., Any], out_keys: Sequence[Path] | None, *values: Any) -> Any:
+    result = _tensordict(write_fn(*values), "The result of write_fn")
+    return select(result, out_keys, "results of write_fn") if out_keys else result
+
+
+def _tensordict(data: Any, what: str) -> Any:
+    if isinstance(data, TensorDictBase):
+        return data
+    if is_tensorclass(data) and not isinstance(data, type):
+        return data.to_tensordict(retain_none=False)
+    raise rs.SchemaError(f"{what} must be a TensorDict, not a {type(data).__name__}.")
