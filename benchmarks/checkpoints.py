@@ -28,7 +28,7 @@ def run() -> Iterator[Row]:
 
 def _empty(folder: Path) -> None:
     shutil.rmtree(folder)
-    folder.mkdir()
+    (folder / "peer").mkdir(parents=True)
     os.sync()
 
 
@@ -101,12 +101,11 @@ def _against_torchrl(
     yield speedup(f"`{name}`: save", times["ours"], "TorchRL, unsynced,", times["peer"], save_goal)
     savers["ours"]()
 
-    def load_peer() -> None:
-        # Its H5 reader fills only a storage that is already allocated.
-        target = peer if name == "h5" else new_peer()
-        target.loads(folder / "peer")
-
     times = best_times(
-        {"ours": lambda: rs.load(folder / "ours"), "peer": load_peer}, repeats=repeats
+        {
+            "ours": lambda: rs.load(folder / "ours"),
+            "peer": lambda: new_peer().loads(folder / "peer"),
+        },
+        repeats=repeats,
     )
     yield speedup(f"`{name}`: load", times["ours"], "TorchRL", times["peer"], load_goal)

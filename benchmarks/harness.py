@@ -1,11 +1,14 @@
 """Times contenders in turns, and prints the results as a Markdown table."""
 
+import multiprocessing
 import os
 import platform
+import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from importlib import metadata
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 
 class Row(NamedTuple):
@@ -32,6 +35,17 @@ def best_times(
                 call()
             best[name] = min(best[name], (time.perf_counter() - start) / calls)
     return best
+
+
+def megabytes(entry: str) -> float:
+    (kilobytes,) = re.findall(rf"{entry}:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kilobytes) * 1024 / 1e6
+
+
+def in_new_process(measure: Callable[..., Any], *arguments: Any) -> Any:
+    """So that no earlier peak, and no memory freed before, hides what is measured."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(measure, arguments)
 
 
 def duration(seconds: float) -> str:

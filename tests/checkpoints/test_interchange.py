@@ -10,7 +10,7 @@ from support import RAGGED, assert_whole, ids, make_buffer, varied
 import replaystore as rs
 from replaystore._cli import main
 
-STORAGES = ["list", "tensor", "memmap", "h5"]
+STORAGES = ["list", "tensor", "memmap", "h5", "compressed", "frames"]
 FORMATS = ["native", "flat", "nested", "memmap", "h5"]
 
 

@@ -16,7 +16,7 @@ from support import (
 
 import replaystore as rs
 
-STORAGES = ["list", "tensor", "memmap", "h5"]
+STORAGES = ["list", "tensor", "memmap", "h5", "compressed", "frames"]
 
 
 def slices(length, **options):

@@ -39,7 +39,10 @@ class Storage(Protocol):
         """Return new, writable, contiguous columns. Slots come in any order and may repeat."""
 
     def write(self, slots: Array, columns: Columns) -> None:
-        """Copy in validated columns. Slots ascend, are distinct and are never empty."""
+        """Copy in validated columns. Slots ascend, are distinct and are never empty.
+
+        To refuse them, raise `SchemaError` or `ConfigError` before changing any row.
+        """
 
     def close(self) -> None:
         """Release files and memory. Closing twice is harmless."""
@@ -168,8 +171,8 @@ class Hook(Protocol):
     modify the arrays that it is given.
     """
 
-    def save(self, chunks: Iterator[Columns]) -> Iterator[Columns]: ...
-    def load(self, chunks: Iterator[Columns]) -> Iterator[Columns]: ...
+    def save(self, chunks: Iterator[Columns], /) -> Iterator[Columns]: ...
+    def load(self, chunks: Iterator[Columns], /) -> Iterator[Columns]: ...
 
 
 @runtime_checkable

@@ -18,9 +18,9 @@ from replaystore._errors import (
     StorageError,
     failing_as,
 )
-from replaystore._plugins.components import build, describe
+from replaystore._plugins.components import build, describe, recorded_choice
 from replaystore._plugins.registry import registry
-from replaystore._protocols import Checkpointer
+from replaystore._protocols import Checkpointer, Packer
 
 
 class Summary(Record):
@@ -157,6 +157,13 @@ def _check_rows(saved: Saved) -> set[str]:
     for name, table in saved.manifest.tables.items():
         known = registry().names("hook")
         if not table.user_hooks and all(h.registered and h.type in known for h in table.hooks):
-            deque(saved_rows(saved, name, HookSet().matching(table.hooks)), maxlen=0)
+            chain = HookSet().matching(table.hooks)
+            if table.packer is not None:
+                try:
+                    choice = recorded_choice("packer", table.packer, "storage")
+                    chain.insert(0, build("packer", choice, Packer))
+                except (PluginError, ConfigError):  # The checksums need no codec.
+                    continue
+            deque(saved_rows(saved, name, chain), maxlen=0)
             read |= saved.segments(rows_of(name)).keys()
     return read

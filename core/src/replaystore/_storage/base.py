@@ -19,7 +19,14 @@ from replaystore._data.names import Key
 from replaystore._data.rebuild import Builder, make_builder
 from replaystore._data.schema import Schema
 from replaystore._data.widening import widen_to_fit
-from replaystore._errors import CorruptionError, EmptyError, StorageError, failing_as
+from replaystore._errors import (
+    ConfigError,
+    CorruptionError,
+    EmptyError,
+    SchemaError,
+    StorageError,
+    failing_as,
+)
 from replaystore._forking import watch_forks
 from replaystore._plugins.components import Component, build, places
 from replaystore._protocols import Storage
@@ -46,8 +53,6 @@ class BaseStorage(Component, Saveable):
     holds_objects: ClassVar[bool] = False
     #: Whether a row of another shape makes its field ragged, which `adopt` then announces.
     shapes_may_vary: ClassVar[bool] = False
-    #: Whether a `write` that raises an Exception has left the live rows as they were.
-    fails_cleanly: ClassVar[bool] = False
     #: Set it, and override `read_on_device`, to exchange tensors without going through the host.
     device: torch.device | None = None
     journal: Journal | None = None
@@ -275,7 +280,7 @@ class BaseStorage(Component, Saveable):
             with failing_as(f"write to {type(self).__name__}"):
                 if journal is not None:
                     journal.rollback()
-                elif not (self.fails_cleanly and isinstance(error, Exception)):
+                elif not isinstance(error, ConfigError | SchemaError):
                     self._salvage(write, interrupted=not isinstance(error, Exception))
                 raise
         if write.before is not None:

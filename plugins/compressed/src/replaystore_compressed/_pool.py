@@ -1,0 +1,171 @@
+"""Holds each distinct frame once, as its compressed difference from a key frame."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest as content_hash
+
+from replaystore_compressed._blobs import Arrays, Blobs
+from replaystore_compressed._codecs import Coder
+
+_FIRST_SIZE = 256
+
+
+def xor(first: Any, second: Any) -> NDArray[Any]:
+    result: NDArray[Any] = np.frombuffer(first, np.uint8) ^ np.frombuffer(second, np.uint8)
+    return result
+
+
+def decode_frames(
+    numbers: NDArray[Any],
+    keys: NDArray[Any],
+    get: Callable[[list[int]], Any],
+    coder: Coder | None,
+    size: int,
+) -> NDArray[Any]:
+    """These frames of `size` bytes, a row each. Raises ValueError if one has another size."""
+    if coder is None:
+        return _matrix(get(numbers.tolist()), len(numbers), size)
+    bases = keys.take(numbers)
+    frames = _matrix(get(bases.tolist()), len(numbers), size)
+    if (differing := np.flatnonzero(bases != numbers)).size:
+        deltas = iter(coder.unpack(get(numbers[differing].tolist())))
+        zeros = bytes(size)
+        frames ^= _matrix(
+            (next(deltas) if own else zeros for own in (bases != numbers).tolist()),
+            len(numbers),
+            size,
+        )
+    return frames
+
+
+def _matrix(rows: Any, count: int, size: int) -> NDArray[Any]:
+    return np.frombuffer(bytearray().join(rows), np.uint8).reshape(count, size)
+
+
+class FramePool:
+    """Frames by number, from 1. A key frame is stored plain and is its own key; 0 marks no frame.
+
+    Nothing counts references: `sweep` frees whatever the rows no longer name. So a write that
+    fails or is killed halfway can waste a frame for a while, but never lose one.
+    """
+
+    def __init__(self, coder: Coder | None, blobs: Blobs, arrays: Arrays) -> None:
+        self.coder, self.blobs, self._arrays = coder, blobs, arrays
+        self.count = self._swept_count = 0
+        self._free: list[int] = []
+        # For each key in use: how many frames it serves, and the bytes that they and it take.
+        self._served: dict[int, tuple[int, int]] = {}
+        self._reserve(_FIRST_SIZE)
+
+    def _reserve(self, size: int) -> None:
+        self._indexed = False
+        self.keys = self._arrays("frame_keys", size, np.int32)
+        size = len(self.keys)
+        self.hashes = self._arrays("frame_hashes", size, np.uint64)
+        self.sizes = self._arrays("frame_sizes", size, np.int64)
+        self.blobs.reserve(size)
+
+    def _index(self) -> None:
+        """Chain the frames by hash, in arrays: a dict would take more room than many frames do."""
+        live = np.flatnonzero(self.keys)
+        self._mask = (1 << len(self.keys).bit_length()) - 1
+        buckets = (self.hashes[live] & np.uint64(self._mask)).astype(np.int32)
+        first, following = np.zeros(self._mask + 1, np.int32), np.zeros(len(self.keys), np.int32)
+        while len(live):  # Each round puts one more frame at the head of each chain.
+            following[live] = first[buckets]
+            first[buckets] = live
+            waiting = first[buckets] != live
+            live, buckets = live[waiting], buckets[waiting]
+        self._first, self._following = first.data, following.data
+        self._free_from, self._indexed = 1, True
+
+    def find(self, frame: bytes, digest: int) -> int:
+        """The number of an equal frame, or 0. Equal hashes are never taken on trust."""
+        number = self.candidate(digest)
+        while number:
+            if self.hashes.item(number) == digest and self.frame(number) == frame:
+                return number
+            number = self._following[number]
+        return 0
+
+    def candidate(self, digest: int) -> int:
+        """The first frame with this hash, or 0."""
+        if not self._indexed:
+            self._index()
+        number = self._first[digest & self._mask]
+        while number and self.hashes.item(number) != digest:
+            number = self._following[number]
+        return number
+
+    def frame(self, number: int) -> bytes:
+        key = self.keys.item(number)
+        blob, base = self.blobs.get([number, key])
+        if key == number or self.coder is None:
+            return blob
+        return xor(self.coder.unpack([blob])[0], base).tobytes()
+
+    def add(self, frame: bytes, near: int) -> int:
+        """Return the frame's number, storing it if it is new. `near` is a frame that is alike."""
+        digest = content_hash(frame)
+        if number := self.find(frame, digest):
+            return number
+        key = self.keys.item(near)
+        if key and self.coder is not None and self.sizes.item(key) == len(frame):
+            (base,) = self.blobs.get([key])
+            delta = self.coder.compress(xor(frame, base).tobytes())
+            frames, total = self._served.get(key, (1, len(frame)))
+            # Once a frame costs more than its key's average, a new key pays for itself.
+            if len(delta) * frames < total:
+                self._served[key] = frames + 1, total + len(delta)
+                return self.insert(delta, digest, key)
+        return self.insert(frame, digest, 0)
+
+    def insert(self, blob: bytes, digest: int, key: int) -> int:
+        """Store a difference from `key` or, with no key, a key frame."""
+        if not self._indexed:
+            self._index()
+        while not self._free:
+            stop = min(self._free_from + 4096, len(self.keys))
+            self._free = (self._free_from + np.flatnonzero(self.keys[self._free_from : stop] == 0))[
+                ::-1
+            ].tolist()
+            self._free_from = stop
+            if not self._free and stop == len(self.keys):
+                self._reserve(stop + stop // 4)
+                self._index()
+        number = self._free.pop()
+        self.blobs.put(number, blob)
+        self.sizes[number], self.hashes[number] = len(blob), digest
+        self.keys[number] = key or number
+        self._following[number] = self._first[digest & self._mask]
+        self._first[digest & self._mask] = number
+        self.count += 1
+        return number
+
+    def decode(self, numbers: NDArray[Any], size: int) -> NDArray[Any]:
+        return decode_frames(numbers, self.keys, self.blobs.get, self.coder, size)
+
+    @property
+    def worth_sweeping(self) -> bool:
+        return self.count > self._swept_count + self._swept_count // 16 + 64
+
+    def sweep(self, used: NDArray[Any]) -> None:
+        """Free every frame but those in a mask, and their keys."""
+        self._indexed, self._free = False, []
+        used &= self.keys > 0
+        used[self.keys[used]] = True
+        dead = np.flatnonzero(~used & (self.keys > 0))
+        self.keys[dead] = 0
+        self._served = {key: served for key, served in self._served.items() if used[key]}
+        self.blobs.keep(np.flatnonzero(used), dead, self.sizes)
+        self.count = self._swept_count = int(np.count_nonzero(used))
+
+    @property
+    def nbytes(self) -> int:
+        if not self._indexed:
+            self._index()
+        tables = (self.keys, self.hashes, self.sizes, self._first, self._following)
+        return self.blobs.nbytes(np.flatnonzero(self.keys)) + sum(table.nbytes for table in tables)
