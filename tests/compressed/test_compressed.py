@@ -1,7 +1,9 @@
 import bz2
 import gc
+import runpy
 import tracemalloc
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -176,3 +178,8 @@ def test_packed_columns_that_do_not_fit_are_refused(tmp_path, monkeypatch, stora
         buffer.save(tmp_path / ending)
         with pytest.raises(rs.CorruptionError, match="packed rows"):
             rs.load(tmp_path / ending, storage=target)
+
+
+def test_the_example_runs(capsys):
+    runpy.run_path(Path(__file__).parents[2] / "examples/pixel_buffers.py", run_name="__main__")
+    assert capsys.readouterr().out.count("exact: True") == 2
