@@ -99,15 +99,16 @@ class Links:
         for slot in changed:
             touched.update(self._join(ledger, slot))
         span = self._span
-        for slot in list(touched):
+        # Newest first, or earlier steps would count on from what a slot held before.
+        for slot in (*reversed(changed), *touched):
+            steps = ahead[follower[slot]]
             while slot >= 0:
-                steps = 1 if last[slot] else ahead[follower[slot]] + 1
+                steps = 1 if last[slot] else steps + 1 if steps < span else span
                 before = ahead[slot]
-                if steps >= span or before == span:
-                    steps = min(steps, span)
-                    touched.add(slot)
                 if steps == before:
                     break
+                if steps == span or before == span:
+                    touched.add(slot)
                 ahead[slot] = steps
                 slot = leader[slot]
         return np.array(list(touched), np.int64)

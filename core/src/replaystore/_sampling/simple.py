@@ -15,6 +15,8 @@ from replaystore._plugins.components import Component
 from replaystore._protocols import Draw, Storage
 from replaystore._sampling.links import Links
 
+_NO_SLOTS = np.empty(0, np.int64)
+
 
 class Uniform(Component):
     """Draws with replacement, every live row being equally likely."""
@@ -34,10 +36,11 @@ class Uniform(Component):
         tries = (batch_size + 8) * length * 5 // (4 * among.count)
         if tries > length:
             return Draw(rng.choice(np.flatnonzero(among.starts), batch_size))
-        slots = np.empty(0, np.int64)
+        slots = _NO_SLOTS
         while len(slots) < batch_size:
             drawn = rng.integers(0, length, tries)
-            slots = np.concatenate([slots, drawn[among.starts[drawn]]])
+            drawn = drawn[among.starts.take(drawn)]
+            slots = np.concatenate([slots, drawn]) if len(slots) else drawn
         return Draw(slots[:batch_size])
 
 

@@ -16,6 +16,7 @@ from replaystore._storage.options import StorageOptions
 
 # Larger fields gain nothing from sharing a cache line, and would be copied twice.
 _PACKED_FIELD_BYTES = 256
+_MANY_ROWS = 2048
 
 
 def _usable_device(value: Any) -> str:
@@ -107,7 +108,10 @@ class TensorStorage(BaseStorage):
                 return
         if not self._on_device:
             for name, column in columns.items():
-                stored[name][where] = column
+                if count > _MANY_ROWS and name in self._packed:
+                    _as_items(stored[name])[where] = _as_items(np.ascontiguousarray(column))
+                else:
+                    stored[name][where] = column
             return
         index = where if isinstance(where, slice) else torch.tensor(slots, device=self.device)
         for name, column in columns.items():
@@ -123,6 +127,11 @@ class TensorStorage(BaseStorage):
     def _free(self) -> None:
         self._columns, self._on_device, self._packed, self._rows = {}, {}, {}, np.empty(0)
         self._bytes, self._whole_rows = self._rows.data, None
+
+
+def _as_items(column: Array) -> Array:
+    """A view with one item a row, which NumPy scatters faster than it does short rows."""
+    return column.reshape(len(column), -1).view(f"V{column[0:1].nbytes}")[:, 0]
 
 
 class _DeviceColumn:

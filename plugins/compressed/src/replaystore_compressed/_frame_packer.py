@@ -171,5 +171,6 @@ class FramePacker(rs.Component):
             frames: SavedFrames = packed[0][0]
             with chunks.valid_rows():
                 piece |= frames.numbers_of(packed, schema)
-                decode_columns(piece, schema, frames.axes.__getitem__, list(frames.axes), frames)
+                cuts = {n: stacks.Geometry.of(schema.fields[n], a) for n, a in frames.axes.items()}
+                decode_columns(piece, cuts, frames)
             yield piece

@@ -124,8 +124,11 @@ class FramesStorage(rs.BaseStorage):
 
     def read(self, slots: NDArray[Any], keys: Sequence[str]) -> rs.Columns:
         pixels, pool = self._parts()
-        with valid_rows():
+        try:
             return pixels.decode(self._rows.read(slots, keys), pool)
+        except Exception:
+            with valid_rows():  # Entered only now, as it costs a tenth of a small batch.
+                raise
 
     def write(self, slots: NDArray[Any], columns: rs.Columns) -> None:
         pixels, pool = self._parts()

@@ -1,6 +1,6 @@
 """Turns a schema's pixel fields into frame numbers, and back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Protocol
 
 import numpy as np
@@ -57,20 +57,13 @@ def _root(name: str) -> str:
 
 
 def decode_columns(
-    columns: rs.Columns,
-    schema: rs.Schema,
-    axis_of: Callable[[str], int],
-    names: list[str],
-    source: Decoder,
+    columns: rs.Columns, cuts: Mapping[str, stacks.Geometry], source: Decoder
 ) -> rs.Columns:
-    """Replace the frame numbers of the named columns with pixels."""
+    """Replace the frame numbers of the pixel columns with pixels."""
     by_size: dict[int, dict[str, NDArray[Any]]] = {}
-    for name in names:
-        field = schema.fields[name]
-        depth = stacks.depth(field.column_shape, axis_of(name))
-        by_size.setdefault(field.row_bytes // depth, {})[name] = columns[name][:, :depth].reshape(
-            -1
-        )
+    for name, cut in cuts.items():
+        if name in columns:
+            by_size.setdefault(cut.size, {})[name] = columns[name][:, : cut.depth].ravel()
     for size, wanted in by_size.items():
         if source.coder is None:
             parts = {name: source.decode(numbers, size) for name, numbers in wanted.items()}
@@ -79,7 +72,7 @@ def decode_columns(
             frames = source.decode(distinct, size)
             parts = {name: frames.take(distinct.searchsorted(n), 0) for name, n in wanted.items()}
         for name, part in parts.items():
-            columns[name] = stacks.join(part, schema.fields[name], axis_of(name))
+            columns[name] = stacks.join(part, cuts[name])
     return columns
 
 
@@ -97,6 +90,8 @@ class PixelFields:
         numbers = {name: rs.Field(dtype="int32", shape=(n,)) for name, n in self.widths.items()}
         self.stored_schema = rs.Schema(fields=schema.fields | numbers, tree=schema.tree)
         self._latest = dict.fromkeys(map(_root, axes), 0)
+        self._cuts: dict[str, stacks.Geometry] = {}
+        self._cuts_for = b""
 
     def axis(self, name: str) -> int:
         axis = int(self._chosen.item(self._positions[name]))
@@ -141,5 +136,9 @@ class PixelFields:
         return columns | numbers
 
     def decode(self, columns: rs.Columns, pool: FramePool) -> rs.Columns:
-        names = [name for name in columns if name in self._positions]
-        return decode_columns(columns, self.schema, self.axis, names, pool)
+        if (chosen := self._chosen.tobytes()) != self._cuts_for:
+            self._cuts = {
+                n: stacks.Geometry.of(self.schema.fields[n], self.axis(n)) for n in self.names
+            }
+            self._cuts_for = chosen
+        return decode_columns(columns, self._cuts, pool)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,10 +61,25 @@ def split(value: NDArray[Any], axis: int) -> list[bytes]:
     return [stack[position : position + 1].tobytes() for position in range(len(stack))]
 
 
-def join(frames: NDArray[Any], field: rs.Field, axis: int) -> NDArray[Any]:
+class Geometry(NamedTuple):
+    """How a field is cut: `depth` frames of `size` bytes each."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    axis: int
+    depth: int
+    size: int
+
+    @classmethod
+    def of(cls, field: rs.Field, axis: int) -> "Geometry":
+        count = depth(field.column_shape, axis)
+        return cls(field.column_shape, field.column_dtype, axis, count, field.row_bytes // count)
+
+
+def join(frames: NDArray[Any], geometry: Geometry) -> NDArray[Any]:
     """The column for bytes that hold each row's frames one after another."""
-    shape = field.column_shape
-    values = frames.reshape(-1).view(field.column_dtype)
+    shape, dtype, axis, _, _ = geometry
+    values = frames.view(dtype)
     if axis <= 0:
         return values.reshape(-1, *shape)
     before, count = math.prod(shape[:axis]), shape[axis]
