@@ -1,0 +1,122 @@
+"""Writes the archives in data/, one for each version of each stored format.
+
+    PYTHONPATH=tests python tests/formats/write_fixtures.py native-1
+
+A released archive stands for users' files, so it is never written again. When a format changes,
+add an entry to `WRITERS` under the next number, and keep the old one for the tests to open.
+"""
+
+import json
+import sys
+import tarfile
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+from support import RAGGED, ids, make_buffer, varied
+
+import replaystore as rs
+
+DATA = Path(__file__).parent / "data"
+CAPACITY, BATCH = 40, 16
+SAMPLER = {"type": "prioritized", "alpha": 0.5, "beta": 0.75}
+
+
+def stack(number):
+    """Three frames that differ in one pixel, the last two of which begin the next stack."""
+    frames = torch.arange(3 * 256).reshape(3, 256).remainder(256).to(torch.uint8)
+    frames[range(3), range(number, number + 3)] = 255
+    return frames.reshape(3, 16, 16)
+
+
+def rows(start, stop, pixels):
+    steps = varied(start, stop)
+    for number, step in enumerate(steps if pixels else (), start):
+        step["pixels"], step["next", "pixels"] = stack(number), stack(number + 1)
+    return steps
+
+
+def add(buffer, start, stop, pixels=False):
+    """Each row's priority is its number, plus 1."""
+    slots = buffer.extend(rows(start, stop, pixels))
+    buffer.update_priority(slots, torch.arange(start, stop) + 1.0)
+
+
+def fill(storage, between=lambda buffer: None):
+    """Rows 3 to 42 of a ring that has wrapped, with both end episodes cut short."""
+    buffer = make_buffer(CAPACITY, storage, RAGGED, sampler=SAMPLER, seed=7)
+    pixels = storage["type"] in ("frames", "compressed")
+    add(buffer, 0, CAPACITY, pixels)
+    buffer.sample(BATCH)  # So that the seed alone does not give the next batch.
+    between(buffer)
+    add(buffer, CAPACITY, CAPACITY + 3, pixels)
+    return buffer
+
+
+def checkpoint(checkpointer, place, **storage):
+    def save(buffer):
+        buffer.save(place, checkpointer)
+
+    buffer = fill({"type": "tensor"} | storage, between=save)
+    save(buffer)
+    return buffer
+
+
+def live_folder(kind, place):
+    fill({"type": kind, "path": place}).close()
+
+
+def state_dict(place):
+    buffer = fill({"type": "tensor"})
+    torch.save(buffer.state_dict(), place)
+    return buffer
+
+
+def ensemble(place):
+    member = {"type": "tensor", "capacity": CAPACITY, "schema": RAGGED}
+    storage = {"type": "ensemble", "members": {"old": member, "new": member}, "shares": [1, 3]}
+    buffer = rs.ReplayBuffer(storage, sampler=SAMPLER, seed=7)
+    add(buffer.members["old"], 100, 107)
+    add(buffer.members["new"], 0, CAPACITY)
+    buffer.sample(BATCH)
+    buffer.save(place)
+    add(buffer.members["new"], CAPACITY, CAPACITY + 3)
+    buffer.save(place)
+    return buffer
+
+
+#: Each writes to a place, and returns the buffer if what it wrote decides the next batch.
+WRITERS = {
+    "native-1": partial(checkpoint, "native"),
+    "flat-1": partial(checkpoint, "flat"),
+    "nested-1": partial(checkpoint, "nested"),
+    "memmap-1": partial(checkpoint, "memmap"),
+    "compressed-1": partial(checkpoint, "native", type="compressed"),
+    "frames-1": partial(checkpoint, "native", type="frames"),
+    "ensemble-1": ensemble,
+    "state-dict-1": state_dict,
+    "memmap-folder-1": partial(live_folder, "memmap"),
+    "frames-folder-1": partial(live_folder, "frames"),
+}
+
+
+def anonymous(entry):
+    return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
+
+
+def write(name, folder=DATA):
+    target = folder / f"{name}.tar.xz"
+    if target.exists():
+        raise FileExistsError(f"{target} exists, and a fixture is never written again.")
+    with tempfile.TemporaryDirectory() as scratch:
+        if (buffer := WRITERS[name](Path(scratch, "stored"))) is not None:
+            Path(scratch, "next_batch.json").write_text(json.dumps(ids(buffer.sample(BATCH))))
+        with tarfile.open(target, "x:xz") as archive:
+            for path in sorted(Path(scratch).iterdir()):
+                archive.add(path, path.name, filter=anonymous)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or sys.exit(f"Name some of: {' '.join(WRITERS)}"):
+        write(name)
