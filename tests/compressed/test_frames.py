@@ -1,6 +1,9 @@
 import copy
+import errno
 import itertools
+import os
 import shutil
+import sys
 import threading
 
 import numpy as np
@@ -59,7 +62,8 @@ def test_cameras_differ_in_size_layout_and_dtype():
 
 
 @pytest.mark.parametrize(
-    ("choice", "count"), [(-1, 20), ({"pixels": 2}, 20), (None, 20), (0, None)]
+    ("choice", "count"),
+    [(-1, 20), ({"pixels": 2}, 20), ({("next", "pixels"): 2}, 20), (None, 20), (0, None)],
 )
 def test_the_axis_can_be_set(choice, count):
     rows, buffer = stacked(film(20), -1), frames(20, stack_axis=choice)
@@ -256,7 +260,7 @@ def test_a_folder_is_resumed_or_refused(tmp_path):
 
         join(fork(use_in_a_child))
     for options, cause in (
-        ({"codec": "zstd"}, "another codec"),
+        ({"codec": "zstd"}, "another codec. Give codec='lz4'"),
         ({"codec": None}, "lz4"),
         ({"capacity": 5}, "capacity"),
     ):
@@ -274,6 +278,75 @@ def test_a_folder_is_resumed_or_refused(tmp_path):
                 frames(10, path=tmp_path / "copy")
     assert_same(frames(10, path=tmp_path / "rows")[:], rows)
     assert len(files_under(tmp_path / "rows")) > 3
+
+
+def test_a_forked_child_that_asks_for_the_size_frees_nothing(tmp_path):
+    rows, (wait, go) = stacked(film(31)), os.pipe()
+    with frames(30, path=tmp_path) as buffer:
+        buffer.extend(part(rows, slice(10)))
+
+        def measure():
+            os.read(wait, 1)
+            assert buffer.storage.nbytes == buffer.storage.frame_count == 0
+
+        child = fork(measure)
+        buffer.extend(part(rows, slice(10, 30)))
+        os.write(go, b"!")
+        join(child)
+        assert_same(buffer[:], rows)
+    os.close(wait)
+    os.close(go)
+
+
+@pytest.mark.parametrize("action", ["measure", "interrupt"])
+def test_a_signal_at_any_line_of_a_write_loses_no_frame(action):
+    rows = {"pixels": film(258)}
+    full = frames(258, stack_axis=None)
+    full.extend(part(rows, slice(255)))  # One more frame makes the tables grow.
+    state = full.state_dict()
+    for line in itertools.count():
+        buffer, signals = frames(258, stack_axis=None), []
+        buffer.load_state_dict(state)
+
+        def handler(buffer=buffer, signals=signals):
+            signals.append(buffer.storage.nbytes)
+            if action == "interrupt":
+                raise KeyboardInterrupt
+
+        at_line(line, ("/_frames.py", "/_pool.py", "/_blobs.py"), handler)
+        try:
+            buffer.add(part(rows, 255))
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+        buffer.extend(part(rows, slice(len(buffer), 258)))
+        assert_same(buffer[:], rows)
+        if not signals:
+            break
+
+
+@pytest.mark.parametrize("table", ["keys", "hashes", "sizes", "offsets"])
+def test_writing_goes_on_after_a_table_had_no_room_to_grow(tmp_path, monkeypatch, table):
+    rows, buffer = stacked(film(301)), frames(300, path=tmp_path)
+    buffer.extend(part(rows, slice(250)))
+    size = (tmp_path / "frames.bin").stat().st_size
+    grow = sys.modules["replaystore_memmap._files"].grow
+
+    def refuse(path, size):
+        if path.name == f"frame_{table}.array":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        grow(path, size)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("replaystore_memmap._files.grow", refuse)
+        with pytest.raises(rs.StorageError, match="No space"):
+            buffer.extend(part(rows, slice(250, 300)))
+    assert (tmp_path / "frames.bin").stat().st_size == size
+    buffer.extend(part(rows, slice(250, 300)))
+    buffer.close()
+    with frames(None, path=tmp_path) as reopened:
+        assert_same(reopened[:], rows)
 
 
 def test_a_full_disk_refuses_the_write(small_disk):

@@ -95,13 +95,15 @@ class Coder:
     def probe(self) -> bytes:
         return self.compress(_PROBE)
 
-    def check(self, probe: bytes) -> None:
-        """Refuse data from another codec. A name alone cannot tell two functions apart."""
+    def wrote(self, probe: bytes) -> bool:
+        """Whether a probe is this codec's. A name alone cannot tell two functions apart."""
         try:
-            same = self.decompress(probe) == _PROBE
+            return self.decompress(probe) == _PROBE
         except Exception:
-            same = False
-        if not same:
+            return False
+
+    def check(self, probe: bytes) -> None:
+        if not self.wrote(probe):
             raise rs.ConfigError("The rows were compressed with another codec than this one.")
 
 

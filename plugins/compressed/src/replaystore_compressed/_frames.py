@@ -1,6 +1,6 @@
 """The `frames` storage."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, Self
 
@@ -31,6 +31,16 @@ class FramesStorage(rs.BaseStorage):
         codec: CodecChoice = "lz4"
         stack_axis: StackAxis | dict[str, StackAxis] | Literal["auto"] = "auto"
         path: rs.LocalPath | None = None
+
+        @pydantic.field_validator("stack_axis", mode="before")
+        @classmethod
+        def _keys_as_text(cls, choice: Any) -> Any:
+            if not isinstance(choice, Mapping):
+                return choice
+            return {
+                "/".join(map(str, key)) if isinstance(key, tuple) else str(key): axis
+                for key, axis in choice.items()
+            }
 
         @pydantic.model_validator(mode="after")
         def _knows_its_size(self) -> Self:
@@ -90,10 +100,11 @@ class FramesStorage(rs.BaseStorage):
             self._folder.remove_record()
 
     def _reopen(self, record: Record, folder: FrameFolder) -> None:
-        if bool(record.probe) != (self._coder is not None):
-            raise rs.ConfigError(f"{folder.path} was written with codec={record.codec!r}.")
-        if self._coder is not None:
-            self._coder.check(bytes.fromhex(record.probe))
+        probe = bytes.fromhex(record.probe)
+        if not (self._coder.wrote(probe) if self._coder else not probe):
+            raise rs.ConfigError(
+                f"{folder.path} was written with another codec. Give codec={record.codec!r} again."
+            )
         schema = self.adapt(record.row_schema)
         chosen = self._rows.side_array("frame_axes", len(record.axes) + 1, np.int8)
         pixels = PixelFields(schema, record.axes, chosen)
@@ -134,7 +145,12 @@ class FramesStorage(rs.BaseStorage):
         pixels, pool = self._parts()
         if pool.worth_sweeping:
             self._sweep(pixels, pool)
-        self._write_numbers(slots, pixels.encode(columns, pool))
+        try:
+            encoded = pixels.encode(columns, pool)
+        except OSError:
+            self._sweep(pixels, pool)  # The frames that did fit would keep the disk full.
+            raise
+        self._write_numbers(slots, encoded)
 
     def _write_numbers(self, slots: NDArray[Any], columns: rs.Columns) -> None:
         self._extent = max(self._extent, slots.item(-1) + 1)
@@ -161,23 +177,29 @@ class FramesStorage(rs.BaseStorage):
             finally:
                 self._saves = 0
 
+    @contextmanager
+    def _measuring(self) -> Iterator[None]:
+        """Lock the storage, and free the frames that would be counted in vain."""
+        # A signal handler or a debugger may ask halfway through a write, whose frames no row names.
+        within_a_call = self.thread_lock._is_owned()  # type: ignore[attr-defined]  # noqa: SLF001
+        with self.lock:
+            if self._pool is not None and not within_a_call:
+                self._sweep(*self._parts())
+            yield
+
     @property
     def frame_count(self) -> int:
         """How many frames are held: those of the live rows, and the key frames that they need."""
-        with self.lock:
-            if self._pool is None:
-                return 0
-            self._sweep(*self._parts())
-            return self._pool.count
+        with self._measuring():
+            return 0 if self._pool is None else self._pool.count
 
     @property
     def nbytes(self) -> int:
         """The room that the live rows take, in memory or on disk, with all their bookkeeping."""
-        with self.lock:
+        with self._measuring():
             if self._pool is None:
                 return 0
             pixels, pool = self._parts()
-            self._sweep(pixels, pool)
             row = sum(field.row_bytes for field in pixels.stored_schema.fields.values())
             marks = sum(array.itemsize for array in self.ledger.marks.values())
             return pool.nbytes + len(self) * (row + marks)
@@ -207,6 +229,7 @@ class FramesStorage(rs.BaseStorage):
         self._saves = 0
         if self._folder is not None:  # The parent goes on to reuse the room of dead frames.
             self._folder.file.close()
+            self._pool = self._pixels = None  # A sweep from here would free the parent's frames.
             self.closed = True
 
     def close(self) -> None:

@@ -58,15 +58,15 @@ class FramePool:
         self._free: list[int] = []
         # For each key in use: how many frames it serves, and the bytes that they and it take.
         self._served: dict[int, tuple[int, int]] = {}
-        self._reserve(_FIRST_SIZE)
+        self._reserve(len(arrays("frame_keys", _FIRST_SIZE, np.int32)))
 
     def _reserve(self, size: int) -> None:
         self._indexed = False
-        self.keys = self._arrays("frame_keys", size, np.int32)
-        size = len(self.keys)
         self.hashes = self._arrays("frame_hashes", size, np.uint64)
         self.sizes = self._arrays("frame_sizes", size, np.int64)
         self.blobs.reserve(size)
+        # Last: its length says which numbers exist, and a full disk may stop any of these.
+        self.keys = self._arrays("frame_keys", size, np.int32)
 
     def _index(self) -> None:
         """Chain the frames by hash, in arrays: a dict would take more room than many frames do."""
@@ -165,7 +165,7 @@ class FramePool:
 
     @property
     def nbytes(self) -> int:
-        if not self._indexed:
-            self._index()
-        tables = (self.keys, self.hashes, self.sizes, self._first, self._following)
-        return self.blobs.nbytes(np.flatnonzero(self.keys)) + sum(table.nbytes for table in tables)
+        # The index is counted without building it, which could upset a write that is under way.
+        index = 4 * ((1 << len(self.keys).bit_length()) + len(self.keys))
+        tables = sum(table.nbytes for table in (self.keys, self.hashes, self.sizes))
+        return self.blobs.nbytes(np.flatnonzero(self.keys)) + tables + index
