@@ -6,7 +6,16 @@ import torch
 
 from benchmarks.harness import describe_machine, print_table
 
-SUITES = ["basics", "sampling", "checkpoints", "memory", "pixels", "pixel_memory", "map"]
+SUITES = [
+    "basics",
+    "sampling",
+    "checkpoints",
+    "memory",
+    "pixels",
+    "pixel_memory",
+    "map",
+    "datasets",
+]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")

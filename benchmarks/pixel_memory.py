@@ -31,7 +31,7 @@ def run() -> Iterator[Row]:
 def bytes_per_row(game: str, storage: str, rows: int, laps: int) -> list[float]:
     """The growth of this process, once a throwaway buffer has loaded all the code."""
     steps = (step.flatten_keys() if storage == "flat peer" else step for step in atari.play(game))
-    results, before = [], 0.0
+    results: list[float] = []
     for capacity, count in ((50, 1), (rows, laps)):
         before = megabytes("VmRSS")
         buffer = (

@@ -66,7 +66,7 @@ class PluginExtras(MetadataHookInterface):
 
         plugins = distributions.keys() - {CORE}
         metadata["optional-dependencies"] = {
-            distributions[name].folder.name: requirements(
+            name.removeprefix("replaystore-"): requirements(
                 with_siblings(name, distributions) - {CORE}
             )
             for name in sorted(plugins)

@@ -147,8 +147,8 @@ def check_installs(sandbox: Sandbox) -> None:
     if "Using cached replaystore-" not in sandbox.check(from_git, plugin=memmap):
         raise SystemExit("pip did not use its cache, so the second install proved nothing.")
 
-    for name, plugin in sandbox.plugins.items():
-        sandbox.check("-f", release, f"replaystore[{plugin.folder.name}]", plugin=name)
+    for name in sandbox.plugins:
+        sandbox.check("-f", release, f"replaystore[{name.partition('-')[2]}]", plugin=name)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 import uuid
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 pytest.register_assert_rewrite("support")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 torch.set_num_threads(1)  # A forked child cannot use its parent's thread pool.
 
 

@@ -182,7 +182,7 @@ def test_a_relative_path_starts_at_the_working_folder(read, tmp_path, monkeypatc
     [
         ("storage: tensr", "no storage named 'tensr'. Did you mean 'tensor'?"),
         ("storage: MEMMAP", "Did you mean 'memmap'?"),
-        ("storage: zzz", "Choose from: list, memmap, "),
+        ("storage: zzz", "Choose from: compressed, "),
         ("storage: list\nsampler: unifrom", "Did you mean 'uniform'?"),
         ("storage: list\nbatchsize: 1", "unknown key 'batchsize'. Did you mean 'batch_size'?"),
         ("storage: list\ncapacity: 5", "'capacity'. It belongs under 'storage'."),

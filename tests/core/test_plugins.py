@@ -261,10 +261,11 @@ def test_install_hints_match_the_plugins_in_this_repository():
     offered = {}
     for file in PLUGINS:
         project = tomllib.loads(file.read_text("utf-8"))["project"]
-        assert project["name"] == f"replaystore-{file.parent.name}"
+        extra = "datasets" if file.parent.name == "common" else file.parent.name
+        assert project["name"] == f"replaystore-{extra}"
         for target in project.get("entry-points", {}).get("replaystore", {}).values():
             entries = pkgutil.resolve_name(target).replaystore_entries()
-            offered |= {(entry.kind, entry.name): file.parent.name for entry in entries}
+            offered |= {(entry.kind, entry.name): extra for entry in entries}
     assert offered == _EXTRAS
 
 

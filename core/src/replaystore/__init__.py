@@ -14,10 +14,12 @@ if TYPE_CHECKING:
     from replaystore._config import from_config
     from replaystore._data.dtypes import Columns
     from replaystore._data.schema import Field, Schema
+    from replaystore._datasets import list_datasets, load_dataset
     from replaystore._errors import (
         CheckpointNotFoundError,
         ConfigError,
         CorruptionError,
+        DatasetNotFoundError,
         EmptyError,
         PluginError,
         ReadOnlyError,
@@ -45,7 +47,9 @@ if TYPE_CHECKING:
         SupportsEngine,
         SupportsPacking,
         SupportsPriorities,
+        SupportsReference,
         SupportsState,
+        SupportsWindows,
         Writer,
     )
     from replaystore._storage.base import BaseStorage, make_storage
@@ -62,6 +66,7 @@ __all__ = [
     "Count",
     "Dataset",
     "DatasetFile",
+    "DatasetNotFoundError",
     "Draw",
     "EmptyError",
     "Engine",
@@ -87,13 +92,17 @@ __all__ = [
     "SupportsEngine",
     "SupportsPacking",
     "SupportsPriorities",
+    "SupportsReference",
     "SupportsState",
+    "SupportsWindows",
     "Writer",
     "convert",
     "from_config",
     "hookimpl",
     "inspect",
+    "list_datasets",
     "load",
+    "load_dataset",
     "load_episodes",
     "make_storage",
     "register",
@@ -108,10 +117,12 @@ _HOMES = {
     "_config": ["from_config"],
     "_data.dtypes": ["Columns"],
     "_data.schema": ["Field", "Schema"],
+    "_datasets": ["list_datasets", "load_dataset"],
     "_errors": [
         "CheckpointNotFoundError",
         "ConfigError",
         "CorruptionError",
+        "DatasetNotFoundError",
         "EmptyError",
         "PluginError",
         "ReadOnlyError",
@@ -139,7 +150,9 @@ _HOMES = {
         "Sampler",
         "Shard",
         "Storage",
+        "SupportsReference",
         "SupportsState",
+        "SupportsWindows",
         "Writer",
     ],
     "_storage.base": ["BaseStorage", "make_storage"],

@@ -41,6 +41,10 @@ class CheckpointNotFoundError(StorageError, FileNotFoundError):
     """There is no checkpoint, or no such version of it, at a location."""
 
 
+class DatasetNotFoundError(StorageError, FileNotFoundError):
+    """A dataset, or a file of one, is not where it should be, or is not cached."""
+
+
 class ReadOnlyError(ReplayStoreError, PermissionError):
     """A write was aimed at something that only reads."""
 

@@ -200,6 +200,28 @@ class SupportsPacking(Protocol):
 
 
 @runtime_checkable
+class SupportsReference(Protocol):
+    """A read-only storage whose checkpoints name its rows instead of holding them."""
+
+    def reference(self) -> dict[str, Any]:
+        """JSON that identifies the rows. The storage is locked."""
+
+    def follow(self, reference: dict[str, Any]) -> AbstractContextManager[None]:
+        """Turn to those rows or raise `ConfigError`, and turn back if the body fails."""
+
+
+@runtime_checkable
+class SupportsWindows(Protocol):
+    """A storage that holds one window of a longer stream. It is locked around both calls."""
+
+    def before_draw(self) -> None:
+        """Move to the next window, as a new generation of rows, if this one is used up."""
+
+    def after_draw(self, count: int, ends_window: bool) -> bool:
+        """Count the rows or slices drawn, and say whether it ends an epoch of the whole stream."""
+
+
+@runtime_checkable
 class Checkpointer(Protocol):
     """A stored format. It gives back each stream's chunks as they were, boundaries included."""
 
@@ -226,10 +248,16 @@ class DatasetFile(Record):
 
 
 class Shard(Record):
-    """Files that are read together and hold whole episodes."""
+    """Files that are read together and hold whole episodes.
+
+    `episodes` counts them, if that is known, so that a shard with none of those chosen is not
+    fetched. `details` is JSON for the source's own use.
+    """
 
     name: str
     files: dict[str, DatasetFile]
+    episodes: int | None = None
+    details: Any = None
 
 
 @runtime_checkable
@@ -240,4 +268,8 @@ class Dataset(Protocol):
         """Say which files are needed, in the same order every time."""
 
     def episodes(self, shard: Shard, paths: Mapping[str, Path]) -> Iterator[Any]:
-        """Yield a shard's episodes as batches of TED rows. `paths` locates its files locally."""
+        """Yield a shard's TED rows in order. `paths` locates its files locally.
+
+        A batch is an episode, several, or part of one: each ends where `("next", "done")` is set.
+        Rows without that key are records, and each counts as an episode.
+        """

@@ -8,7 +8,7 @@ from replaystore._checkpoint.folder import FolderCheckpointer, read_file
 from replaystore._checkpoint.location import Location
 from replaystore._checkpoint.manifest import Manifest, Saved, Snapshot
 from replaystore._data.chunks import field_of
-from replaystore._plugins.components import build
+from replaystore._plugins.components import build, describe
 
 __all__ = [
     "Block",
@@ -22,6 +22,7 @@ __all__ = [
     "build",
     "checksum",
     "decode_column",
+    "describe",
     "dump_document",
     "encode_column",
     "field_of",

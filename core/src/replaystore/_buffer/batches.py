@@ -56,12 +56,16 @@ def attach(batch: Any, info: Mapping[str, Array | torch.Tensor]) -> None:
         entries = batch
     else:
         return
+    dims = 0 if isinstance(batch, dict) else len(batch.batch_size)
     for key, value in info.items():
         if key in entries:
             raise SchemaError(
                 f"The rows have their own key {key!r}, which a batch also uses. Rename it, or "
                 "call sample(return_info=True) to get the sampler's keys separately."
             )
+        if value.ndim < dims:  # Each row is itself a batch, such as a padded episode.
+            spread = value.reshape(*value.shape, *[1] * (dims - value.ndim))
+            value = torch.as_tensor(spread).expand(batch.batch_size).contiguous()
         entries[key] = value
 
 

@@ -15,6 +15,7 @@ from replaystore._buffer.prefetch import Prefetcher
 from replaystore._buffer.priority_updates import flatten_update, takes_priorities
 from replaystore._buffer.random_stream import RandomStream
 from replaystore._buffer.settings import Settings
+from replaystore._buffer.writers import Immutable
 from replaystore._checkpoint.manifest import BufferRecord
 from replaystore._checkpoint.parts import Part, Resume
 from replaystore._checkpoint.saveable import Saveable
@@ -82,6 +83,9 @@ class ReplayBuffer(Saveable, IterableDataset[Any]):
         self.collate_fn = collate_fn and _callable(collate_fn, "collate_fn")
         # Last, so that a mistake in any other argument leaves no files behind.
         self._storage: Storage = build("storage", storage, Storage)
+        if getattr(self._storage, "read_only", False):
+            self._writer = Immutable()
+        self._own_transforms = tuple(getattr(self._storage, "transforms", ()))
         self._random = RandomStream(settings.seed)
         self._device = torch.device(settings.device) if settings.device else None
         self._pin = settings.pin_memory and torch.cuda.is_available()
@@ -229,7 +233,7 @@ class ReplayBuffer(Saveable, IterableDataset[Any]):
 
     def apply_transforms(self, batch: Any) -> Any:
         """Apply the transforms, as sampling does, to rows that were read by index."""
-        for step in self.transforms:
+        for step in (*self._own_transforms, *self.transforms):
             result = step(batch)
             batch = batch if result is None else result
         return batch
@@ -259,7 +263,7 @@ class ReplayBuffer(Saveable, IterableDataset[Any]):
             batch = collate(batch)
         if not apart:
             batches.attach(batch, info)
-        if self.transforms:
+        if self.transforms or self._own_transforms:
             batch = self.apply_transforms(batch)
         if self._device is not None or self._pin:
             batch, info = batches.deliver((batch, info if apart else {}), self._device, self._pin)

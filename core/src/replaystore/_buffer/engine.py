@@ -27,7 +27,7 @@ from replaystore._errors import (
 )
 from replaystore._forking import watch_forks
 from replaystore._plugins.components import describe
-from replaystore._protocols import Sampler, Storage, SupportsState, Writer
+from replaystore._protocols import Sampler, Storage, SupportsState, SupportsWindows, Writer
 from replaystore._sampling.n_step import NStep
 from replaystore._sampling.per_storage import PerStorage
 from replaystore._storage.base import select_columns
@@ -72,6 +72,7 @@ class LocalEngine:
         self._readings: PerStorage[_Reading] = PerStorage()
         self._new_reading = partial(_Reading, settings, getattr(sampler, "follows_episodes", False))
         self._ranked = ranking_sampler(sampler)
+        self._windows = storage if isinstance(storage, SupportsWindows) else None
         self.after_fork()
         watch_forks(self)
 
@@ -80,7 +81,8 @@ class LocalEngine:
 
     @property
     def generation(self) -> int:
-        return self._storage.ledger.generation
+        # Batches from a stream's earlier windows stay good.
+        return self._storage.ledger.generation if self._windows is None else 0
 
     @property
     def write_count(self) -> int:
@@ -154,11 +156,15 @@ class LocalEngine:
         with storage.lock:
             if storage.closed:
                 raise StorageError("This buffer is closed.")
+            if self._windows is not None:
+                self._windows.before_draw()
             if not len(storage):
                 raise EmptyError("Cannot sample from an empty buffer. Add rows first.")
             reading = self._readings.get(storage, self._new_reading)
             names = None if keys is None else select_columns(reading.schema, keys)
             slots, extras, ends_epoch = self._sampler.sample(storage, size, rng)
+            if self._windows is not None:
+                ends_epoch = self._windows.after_draw(len(slots), ends_epoch)
             info: dict[str, Any] = {"index": slots, **extras}
             if self._ranked is not None:
                 info["write_id"] = storage.ledger.write_id.take(slots)

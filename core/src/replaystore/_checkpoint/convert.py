@@ -46,7 +46,7 @@ def convert(
                 # No more room than the rows need, with each in its own slot still.
                 size = max(table.length, 1)
                 tables[name] = table.model_copy(
-                    update={"capacity": size, "cursor": table.cursor % size}
+                    update={"capacity": size, "cursor": table.cursor % size, "reference": None}
                 )
                 parts[name] = Part(
                     table=name,
@@ -55,7 +55,8 @@ def convert(
                     members=table.members,
                     capture=_constant((table.buffer, read_state(saved, name))),
                     recorded={
-                        key: getattr(table, key) for key in ("storage", "capacity", "cursor")
+                        key: getattr(table, key)
+                        for key in ("storage", "capacity", "cursor", "reference")
                     },
                 )
             staged = replace(saved, manifest=saved.manifest.model_copy(update={"tables": tables}))

@@ -25,6 +25,13 @@ class BufferRecord(Record):
     collate_fn: str | None = None
 
 
+class Reference(Record):
+    """Rows that a save names instead of holding them. `details` belong to their storage."""
+
+    length: Counter
+    details: dict[str, Any]
+
+
 class Table(Record):
     """One storage's rows, and the buffer around it if there was one.
 
@@ -45,9 +52,15 @@ class Table(Record):
     hooks: list[Spec] = pydantic.Field(default=[], max_length=64)
     format_hooks: int = pydantic.Field(default=0, ge=0)
     packer: Spec | None = None
+    reference: Reference | None = None
     members: list[str] = []
     buffer: BufferRecord | None = None
     state: Any = None
+
+    @property
+    def rows(self) -> int:
+        """The rows that it holds or refers to."""
+        return self.length if self.reference is None else self.reference.length
 
     @property
     def user_hooks(self) -> list[Spec]:

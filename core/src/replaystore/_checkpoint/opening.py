@@ -121,7 +121,7 @@ def inspect(
             versions=list(saved.versions),
             created=saved.manifest.created,
             size=saved.size,
-            length=sum(part.length for part in saved.manifest.tables.values()),
+            length=sum(part.rows for part in saved.manifest.tables.values()),
             capacity=table.capacity,
             write_count=sum(part.added for part in saved.manifest.tables.values()),
             storage=table.storage.type,

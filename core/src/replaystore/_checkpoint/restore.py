@@ -19,17 +19,17 @@ from replaystore._data.chunks import PACKED, take
 from replaystore._data.dtypes import Array, Columns
 from replaystore._data.leaves import LeafConverter
 from replaystore._data.schema import Schema
-from replaystore._errors import ConfigError, CorruptionError, ReplayStoreError
+from replaystore._errors import ConfigError, CorruptionError, ReadOnlyError, ReplayStoreError
 from replaystore._plugins.components import build, describe, recorded_choice
-from replaystore._protocols import Packer, Storage, SupportsPacking
+from replaystore._protocols import Packer, Storage, SupportsPacking, SupportsReference
 
 
 class Placement:
     """Where saved rows go: the same slots if the capacity is the same, else oldest first."""
 
     def __init__(self, table: Table, capacity: int | None, keep_newest: bool) -> None:
-        self._saved = table.length
-        self.length = min(table.length, capacity or table.length)
+        self._saved = table.rows
+        self.length = table.rows if table.reference else min(table.rows, capacity or table.rows)
         if self.length < table.length and not keep_newest:
             raise ConfigError(
                 f"The checkpoint has {table.length} rows, but the capacity is {capacity}. Use a "
@@ -38,7 +38,7 @@ class Placement:
         same = capacity == table.capacity
         self._oldest = table.cursor if not same and table.length == table.capacity else 0
         self.cursor = table.cursor if same else self.length % (capacity or self.length + 1)
-        self.unmoved = not self._oldest and self.length == table.length
+        self.unmoved = not self._oldest and self.length == table.rows
 
     def relocate(self, slots: Array) -> Array:
         """The new slot of each saved slot, or -1 if its row is dropped."""
@@ -69,6 +69,13 @@ def restore(
                 f"The checkpoint holds {_kind(table.members)}, but this is {_kind(part.members)}. "
                 "Open it with rs.load(), and copy the rows across."
             )
+        if table.reference and not isinstance(part.storage, SupportsReference):
+            raise ConfigError(
+                "The checkpoint refers to a dataset, and holds no rows. Open it with rs.load(), "
+                "and copy the rows across."
+            )
+        if getattr(part.storage, "read_only", False) and not table.reference:
+            raise ReadOnlyError("The checkpoint holds rows, but this storage is read-only.")
         loads.append(_TableLoad(part, saved, keep_newest, allow_pickle))
     with ExitStack() as stack:
         resumes = [load.to_resume(continue_episodes, rebuilt) for load in loads]
@@ -78,11 +85,20 @@ def restore(
         # Rows are given up only for a checkpoint that is known to load.
         if any(len(part.storage) for part in parts.values()):
             for load in loads:
-                deque(load.read("Checking")[1], maxlen=0)
+                if load.reference is None:
+                    deque(load.read("Checking")[1], maxlen=0)
+        for load in loads:
+            if load.reference is not None and isinstance(load.part.storage, SupportsReference):
+                with _valid_state(saved):
+                    stack.enter_context(load.part.storage.follow(load.reference.details))
         for load, resume in zip(loads, resumes, strict=True):
-            schema, chunks = load.read("Loading")
-            stack.enter_context(load.part.storage.replacing(schema))
-            load.fill(schema, chunks, resume)
+            if load.reference is None:
+                schema, chunks = load.read("Loading")
+                stack.enter_context(load.part.storage.replacing(schema))
+                load.fill(schema, chunks)
+            if resume is not None:
+                with _valid_state(saved), load.part.storage.lock:
+                    load.part.resume(resume)
 
 
 def _kind(members: list[str]) -> str:
@@ -93,6 +109,7 @@ class _TableLoad:
     def __init__(self, part: Part, saved: Saved, keep_newest: bool, allow_pickle: bool) -> None:
         self.part, self._saved, self._allow_pickle = part, saved, allow_pickle
         self._table = saved.manifest.tables[part.table]
+        self.reference = self._table.reference
         self._placement = Placement(self._table, part.storage.capacity, keep_newest)
         self._chain = part.hooks.matching(self._table.hooks)
         self._state = read_state(saved, part.table)
@@ -134,16 +151,13 @@ class _TableLoad:
         schema = self.part.storage.adapt(given)
         return schema, (_conform(chunk, given, schema) for chunk in chunks)
 
-    def fill(self, schema: Schema | None, chunks: Iterator[Columns], resume: Resume | None) -> None:
+    def fill(self, schema: Schema | None, chunks: Iterator[Columns]) -> None:
         part, table, placement = self.part, self._table, self._placement
         for chunk in chunks:
             _write(part.storage, chunk, placement)
         part.storage.ledger.restart(placement.length, placement.cursor, table.write_id, table.added)
         if placement.unmoved and schema == table.row_schema and not part.hooks.on_load:
             remember_save(part.storage, self._saved.manifest.token, part.table)
-        if resume is not None:
-            with _valid_state(self._saved):
-                part.resume(resume)
 
 
 def read_state(saved: Saved, table: str) -> Any:

@@ -35,7 +35,7 @@ class SavedEpisodes(Sequence[Any]):
         with open_saved(location, version) as saved:
             self._version, self._token = saved.version, saved.manifest.token
             self._table = saved.manifest.tables[MAIN]
-            if [hook.type for hook in self._table.hooks] != ["nested"]:
+            if self._table.reference or [hook.type for hook in self._table.hooks] != ["nested"]:
                 raise ConfigError(
                     f"{location} has no index of episodes. Save it with checkpointer='nested' and "
                     "no other hook, or read it whole with rs.load(url).episodes()."

@@ -9,7 +9,7 @@ from typing import Any
 
 from replaystore._checkpoint.chunking import chunks_by_episode, chunks_by_slot
 from replaystore._checkpoint.hooks import run_saving
-from replaystore._checkpoint.manifest import Manifest, Table, rows_of, state_of
+from replaystore._checkpoint.manifest import Manifest, Reference, Table, rows_of, state_of
 from replaystore._checkpoint.objects import encode_objects
 from replaystore._checkpoint.parts import Part
 from replaystore._checkpoint.progress import with_progress
@@ -18,7 +18,7 @@ from replaystore._checkpoint.state import split_state
 from replaystore._data.dtypes import Columns
 from replaystore._data.schema import Schema
 from replaystore._plugins.components import Spec, describe
-from replaystore._protocols import Checkpointer, Storage, SupportsPacking
+from replaystore._protocols import Checkpointer, Storage, SupportsPacking, SupportsReference
 from replaystore._storage.frozen import FrozenRows
 
 _REMEMBERED_SAVES = 64
@@ -96,12 +96,15 @@ class _TableSnapshot:
         plain = part.hooks.chain or part.hooks.on_save or self._by_episode or not may_pack
         packing = None if plain or not isinstance(part.storage, SupportsPacking) else part.storage
         self._packer = None if packing is None else packing.packer()
-        frozen.begin(None if packing is None else packing.read_packed)
+        reference = None
+        if isinstance(part.storage, SupportsReference):
+            reference = Reference(length=len(part.storage), details=part.storage.reference())
+        frozen.begin(None if packing is None else packing.read_packed, empty=bool(reference))
         self.arrays: Columns = {}
         buffer, state = part.capture()
         self._facts: dict[str, Any] = {
             "storage": describe("storage", part.storage),
-            "capacity": part.storage.capacity,
+            "capacity": None if reference else part.storage.capacity,
             "length": frozen.length,
             "cursor": frozen.cursor,
             "write_id": frozen.write_id,
@@ -109,6 +112,7 @@ class _TableSnapshot:
             "hooks": [describe("hook", hook) for hook in self._chain],
             "format_hooks": len(format_hooks),
             "packer": self._packer and describe("packer", self._packer),
+            "reference": reference,
             "members": part.members,
             "buffer": buffer,
             "state": split_state(state, self.arrays),
@@ -119,6 +123,8 @@ class _TableSnapshot:
     @cached_property
     def _mapped(self) -> tuple[Schema | None, Iterator[Columns]]:
         schema, functions = self._frozen.schema, self._part.hooks.on_save
+        if self._facts["reference"]:
+            return schema, iter(())
         chunks = (chunks_by_episode if self._by_episode else chunks_by_slot)(self._frozen)
         return apply_functions(functions, schema, chunks) if schema else (None, chunks)
 
@@ -133,6 +139,8 @@ class _TableSnapshot:
         repeatable = all(hook.registered for hook in hooks) and not self._part.hooks.on_save
         fields = self._frozen.schema.fields.values() if self._frozen.schema else ()
         if any(field.kind == "object" for field in fields):  # They can change with no write.
+            return None
+        if self.record.reference or earlier.reference:
             return None
         if known != self._frozen.generation or not repeatable or self._by_episode:
             return None

@@ -163,7 +163,8 @@ class _BranchPlan:
                 branch.collect(items[key], batch, columns)
             for name, path in self._batched_values:
                 for value in columns[name]:
-                    split(value, self._batch_shape, path)
+                    if isinstance(value, list):  # Any other value stands for the whole batch.
+                        split(value, self._batch_shape, path)
         except KeyError:
             raise self._mismatch(items) from None
 

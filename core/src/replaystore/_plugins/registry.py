@@ -22,6 +22,14 @@ _EXTRAS |= {
     for name in ("compressed", "frames")
 }
 _EXTRAS |= {("codec", name): "compressed" for name in ("lz4", "zstd")}
+_EXTRAS |= {
+    ("storage", "dataset"): "datasets",
+    ("storage", "dataset_stream"): "datasets",
+    ("preprocessor", "reward_to_go"): "datasets",
+    ("command", "datasets"): "datasets",
+}
+_SOURCES = ("atari_dqn", "d4rl", "gen_dgrl", "lerobot", "minari", "openx", "roboset", "vd4rl")
+_EXTRAS |= {("dataset", name): name for name in _SOURCES}
 _PROGRAM = "this program"
 _KINDS = ("storage", "sampler", "writer", "checkpointer", "hook", "dataset")
 # Some libraries call sys.exit when they cannot start.

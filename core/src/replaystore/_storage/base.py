@@ -56,6 +56,10 @@ class BaseStorage(Component, Saveable):
     #: Set it, and override `read_on_device`, to exchange tensors without going through the host.
     device: torch.device | None = None
     journal: Journal | None = None
+    #: Whether a buffer around it refuses writes, whatever its writer.
+    read_only: ClassVar[bool] = False
+    #: Functions that a buffer applies to each sampled batch, before its own.
+    transforms: Sequence[Callable[[Any], Any]] = ()
 
     def __init__(self, **options: Any) -> None:
         Component.__init__(self, **options)
@@ -110,9 +114,10 @@ class BaseStorage(Component, Saveable):
         """
         old = self._side_arrays.get(name)
         if old is None or len(old) < size:
-            self._side_arrays[name] = np.zeros(size, dtype)
+            new = np.zeros(size, dtype)
             if old is not None:
-                self._side_arrays[name][: len(old)] = old
+                new[: len(old)] = old
+            self._side_arrays[name] = new
         return self._side_arrays[name]
 
     def read_on_device(self, slots: Array, keys: Sequence[str]) -> Columns:
@@ -136,7 +141,7 @@ class BaseStorage(Component, Saveable):
         """Take on the schema of rows that are already allocated."""
         self._schema = schema
         self._names = tuple(schema.fields) if schema else ()
-        self._flattener = schema and Flattener(schema, self.device is not None)
+        self._flattener = Flattener(schema, self.device is not None) if schema else None
         self._builders: dict[tuple[str, ...] | None, Builder] = {}
 
     # What users call.
@@ -231,6 +236,14 @@ class BaseStorage(Component, Saveable):
             builder = make_builder(self._schema, columns, self.device is not None)
             self._builders[subset] = builder
         return builder(columns, batch)
+
+    def flatten(self, batch: Any) -> Columns:
+        """A batch's columns, checked but not written. The first batch fixes the schema."""
+        with self.lock:
+            if self._flattener is None:
+                self._reset(self.options.first_schema(batch, 1, self.holds_objects))
+                return self.flatten(batch)
+            return self._flattener(batch, 1)[0]
 
     def put(self, data: Any, dims: int, plan: Callable[..., Write]) -> Write:
         """The one write path. `plan(storage, schema, columns, batch)` decides where rows go."""

@@ -26,10 +26,11 @@ class FrozenRows:
         self._kept: dict[int, Columns] = {}
         self._freed = threading.Event()
 
-    def begin(self, read_packed: Callable[[Array], Columns] | None) -> None:
-        """Fix the moment. Call it with the storage locked."""
+    def begin(self, read_packed: Callable[[Array], Columns] | None, empty: bool) -> None:
+        """Fix the moment, with no rows if `empty`. Call it with the storage locked."""
         storage, ledger = self._storage, self._storage.ledger
-        self.schema, self.cursor, length = self._storage.schema, ledger.cursor, ledger.length
+        self.schema = storage.schema
+        self.cursor, length = (0, 0) if empty else (ledger.cursor, ledger.length)
         self.write_id, self.added = ledger.newest_write_id, ledger.added
         self.generation = ledger.generation
         fields = self.schema.fields if self.schema else {}

@@ -31,11 +31,19 @@ def _columns(episode: Any) -> rs.Columns:
         return buffer.storage.gather(np.arange(len(buffer)), None)
 
 
+def _overrides(source: rs.Dataset, shard: rs.Shard, fetch: Fetch) -> Any:
+    next(iter(source.episodes(shard, fetch(shard))), None)
+    return getattr(source, "schema", dict)()
+
+
 class DatasetSuite:
     """Give it the fixture `dataset`: an instance, a name, or a mapping with `type`.
 
     Every file is fetched and read in full, so point it at a small sample.
     """
+
+    #: The keys, or groups of keys, that hold observations, both at the root and under `next`.
+    observation_keys: tuple[str, ...] = ("observation",)
 
     @pytest.fixture
     def source(self, dataset: Any) -> rs.Dataset:
@@ -58,7 +66,13 @@ class DatasetSuite:
 
     @pytest.fixture
     def episodes(self, source: rs.Dataset, fetch: Fetch) -> list[Any]:
-        found = [e for shard in source.shards() for e in source.episodes(shard, fetch(shard))]
+        found: list[Any] = []
+        for shard in source.shards():
+            buffer = rs.ReplayBuffer({"type": "list", "schema": _overrides(source, shard, fetch)})
+            for batch in source.episodes(shard, fetch(shard)):
+                assert len(buffer.extend(batch)), "a batch has no steps"
+            assert shard.episodes in (None, len(buffer.episodes())), f"in shard {shard.name}"
+            found += buffer.episodes()
         assert found, "the dataset has no episodes"
         return found
 
@@ -98,7 +112,8 @@ class DatasetSuite:
 
     def test_rows_have_the_keys_and_shapes_of_transitions(self, episodes: list[Any]) -> None:
         for columns in map(_columns, episodes):
-            for key in ("observation", "action", "next/observation"):
+            observed = [at + key for at in ("", "next/") for key in self.observation_keys]
+            for key in (*observed, "action"):
                 assert _under(columns, key), f"the key {key!r} is missing"
             flags = [*_FLAGS, *(f"next/{flag}" for flag in _FLAGS)]
             assert set(flags) <= columns.keys()
@@ -121,15 +136,24 @@ class DatasetSuite:
 
     def test_next_observation_is_the_following_one(self, episodes: list[Any]) -> None:
         for columns in map(_columns, episodes):
-            now, following = _under(columns, "observation"), _under(columns, "next/observation")
-            assert_same(
-                {f"next/observation{name}": column[:-1] for name, column in following.items()},
-                {f"next/observation{name}": column[1:] for name, column in now.items()},
-            )
+            for key in self.observation_keys:
+                now, following = _under(columns, key), _under(columns, f"next/{key}")
+                assert_same(
+                    {f"next/{key}{name}": column[:-1] for name, column in following.items()},
+                    {f"next/{key}{name}": column[1:] for name, column in now.items()},
+                )
 
-    def test_episodes_fill_a_buffer(self, episodes: list[Any], tmp_path: Path) -> None:
+    def test_episodes_fill_a_buffer(
+        self, source: rs.Dataset, episodes: list[Any], tmp_path: Path
+    ) -> None:
         lengths = [len(_columns(episode)["next/done"]) for episode in episodes]
-        buffer = rs.ReplayBuffer({"type": "tensor", "capacity": sum(lengths)})
+        buffer = rs.ReplayBuffer(
+            {
+                "type": "tensor",
+                "capacity": sum(lengths),
+                "schema": getattr(source, "schema", dict)(),
+            }
+        )
         for episode in episodes:
             buffer.extend(episode)
         assert [len(_columns(episode)["next/done"]) for episode in buffer.episodes()] == lengths

@@ -23,7 +23,7 @@ def holds_pixels(field: rs.Field) -> bool:
 def likely_axes(shape: tuple[int, ...]) -> list[int]:
     """Axes that could count frames. The two longest are the image, unless short and unequal."""
     image = sorted(range(len(shape)), key=lambda axis: (shape[axis], axis))[-2:]
-    longest_side = 0 if shape[image[0]] == shape[image[-1]] else _SHORT_STACK
+    longest_side = _SHORT_STACK if len({shape[axis] for axis in image}) > 1 else 0
     axes = [
         axis
         for axis, size in enumerate(shape)

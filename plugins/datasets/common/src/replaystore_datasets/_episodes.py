@@ -1,0 +1,80 @@
+"""Builds an episode's TED rows, so that every source aligns them in the same way."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+
+def make_episode(
+    states: Mapping[str, Any],
+    steps: Mapping[str, Any],
+    outcomes: Mapping[str, Any] | None = None,
+    *,
+    terminated: bool = False,
+    truncated: bool | None = None,
+    mark_valid: bool | None = None,
+) -> dict[str, Any]:
+    """Rows for T steps, from nested mappings of arrays, or of lists with an entry for each row.
+
+    `steps`, such as `action`, go to the root, and `outcomes`, such as `reward`, under `next`.
+    `states`, such as `observation`, go to both. They have T + 1 rows or, where the source stores
+    no final observation, T; that is then blank, and `("next", "valid")` is false on the last row.
+    `mark_valid` adds that key in any case, as every episode of a dataset needs the same keys.
+
+    The last row is truncated unless it is terminated. With both false, the episode goes on in
+    the rows that are yielded next.
+    """
+    count = _length({**steps, **(outcomes or {})})
+    observed = _length(states)
+    if not count or observed not in (count, count + 1):
+        raise ValueError(f"an episode has {observed} observations for {count} steps")
+
+    def flag(last: bool) -> Any:
+        column = np.zeros((count, 1), bool)
+        column[-1] = last
+        return column
+
+    truncated = not terminated if truncated is None else truncated
+    following = _each(states, (lambda x: x[1:]) if observed > count else _shifted)
+    following |= _each(outcomes or {}, lambda x: x)
+    if isinstance(reward := following.get("reward"), np.ndarray) and reward.ndim == 1:
+        following["reward"] = reward[:, None]
+    following |= {
+        "done": flag(terminated or truncated),
+        "terminated": flag(terminated),
+        "truncated": flag(truncated),
+    }
+    if mark_valid or observed == count:
+        following["valid"] = ~flag(observed == count)
+    root = {name: flag(False) for name in ("done", "terminated", "truncated")}
+    return _each(states, lambda x: x[:count]) | dict(steps) | root | {"next": following}
+
+
+def _each(tree: Mapping[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
+    return {
+        key: _each(value, change) if isinstance(value, Mapping) else change(value)
+        for key, value in tree.items()
+    }
+
+
+def _lengths(tree: Mapping[str, Any], prefix: str = "") -> dict[str, int]:
+    found: dict[str, int] = {}
+    for key, value in tree.items():
+        nested = isinstance(value, Mapping)
+        found |= _lengths(value, f"{prefix}{key}/") if nested else {prefix + key: len(value)}
+    return found
+
+
+def _length(tree: Mapping[str, Any]) -> int:
+    lengths = _lengths(tree)
+    if len(set(lengths.values())) != 1:
+        raise ValueError(f"an episode's columns need one length, but have {lengths}")
+    return next(iter(lengths.values()))
+
+
+def _shifted(column: Any) -> Any:
+    if isinstance(column, np.ndarray):
+        return np.concatenate([column[1:], np.zeros_like(column[:1])])
+    last = column[-1]
+    return [*column[1:], np.zeros_like(last) if isinstance(last, np.ndarray) else type(last)()]

@@ -1,0 +1,53 @@
+"""What a cached dataset says about itself."""
+
+from typing import Any
+
+import pydantic
+
+import replaystore as rs
+
+FORMAT_VERSION = 1
+RECORD = "dataset.json"
+
+
+class Model(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class Metadata(Model):
+    """`origin` is where the files were, and `fingerprint` a checksum of the converted rows.
+
+    `details` are the source's own facts.
+    """
+
+    source: str
+    dataset_id: str | None
+    origin: str
+    licence: str | None
+    details: dict[str, Any]
+    created: str
+    episodes: pydantic.NonNegativeInt
+    steps: pydantic.NonNegativeInt
+    fingerprint: str
+    row_schema: rs.Schema
+
+
+class Column(Model):
+    """Its values are in `<values>.bin`: in row order, or where `<index>.bin` says.
+
+    `image` marks values that are image files.
+    """
+
+    values: pydantic.NonNegativeInt
+    index: pydantic.NonNegativeInt | None = None
+    image: bool = False
+
+
+class Contents(Model):
+    """`sizes` has each file's size. Records have no `marks`, since each is its own episode."""
+
+    metadata: Metadata
+    columns: dict[str, Column]
+    marks: dict[str, pydantic.NonNegativeInt]
+    sizes: list[pydantic.NonNegativeInt]
+    longest_episode: pydantic.NonNegativeInt

@@ -1,0 +1,138 @@
+"""From a request to cached rows: download, convert and preprocess, each only if it is needed."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import replaystore as rs
+from replaystore_datasets._cache import Current, Entry, digest
+from replaystore_datasets._converting import Batch, Converter
+from replaystore_datasets._downloads import Downloads, local_path
+from replaystore_datasets._preprocessing import run_step, step_key
+from replaystore_datasets._request import Request
+from replaystore_datasets._rows import CachedRows
+from replaystore_datasets._shards import Choice, ShardReader
+from replaystore_datasets._writing import RowWriter
+
+
+def cached_rows(request: Request, download: bool | str) -> CachedRows:
+    force, key = download == "force", request.key()
+    rows = _converted(request, Entry(request.root, request.name, request.label, key), download)
+    for step in request.steps:
+        repeatable, identity = step_key(step)
+        key = [key, identity]
+        entry = Entry(request.root, request.name, request.label, key)
+        inputs = rows.metadata.fingerprint
+        current = entry.current() if repeatable and not force else None
+        if current is None or current.inputs != inputs:
+            with entry.locked():
+                current = entry.current() if repeatable and not force else None
+                if current is None or current.inputs != inputs:
+                    write = partial(run_step, step, rows, durable=True)
+                    rows = entry.fill(write, inputs, keep_others=not repeatable)
+                    continue
+        rows = entry.open(current)
+    return rows
+
+
+def _converted(request: Request, entry: Entry, download: bool | str) -> CachedRows:
+    force = download == "force"
+    seen = _current(entry, force)
+    if seen is not None and not force and _is_fresh(seen, request):
+        return entry.open(seen)
+    by_id = request.place is None and request.dataset_id is not None
+    if not download and (by_id or (request.place and local_path(request.place) is None)):
+        raise _not_cached(request)
+    shards = request.shards()
+    inputs = _local_inputs(shards)
+    if not download and inputs is None:
+        raise _not_cached(request)
+    with entry.locked():
+        current = _current(entry, force)
+        if current is not None and current != seen and current.inputs == inputs:
+            return entry.open(current)  # Another process did the work meanwhile.
+        return entry.fill(partial(_convert, request, shards, force), inputs)
+
+
+def _current(entry: Entry, ignore_damage: bool) -> Current | None:
+    try:
+        return entry.current()
+    except rs.CorruptionError:
+        if ignore_damage:
+            return None
+        raise
+
+
+def _is_fresh(current: Current, request: Request) -> bool:
+    return current.inputs is None or current.inputs == _local_inputs(request.shards())
+
+
+def _not_cached(request: Request) -> Exception:
+    return rs.DatasetNotFoundError(
+        f"The {request.name} dataset {request.label!r} is not cached in {request.root} with these "
+        "options, and download is false."
+    )
+
+
+def _local_inputs(shards: Sequence[rs.Shard]) -> str | None:
+    """What changes when a file does, or None if any is remote."""
+    states = []
+    for url in dict.fromkeys(file.url for shard in shards for file in shard.files.values()):
+        if (path := local_path(url)) is None:
+            return None
+        try:
+            status = path.stat()
+        except FileNotFoundError:
+            raise rs.DatasetNotFoundError(f"There is no file {path}.") from None
+        # The change time catches a rewrite that keeps the size and restores the other time.
+        states.append((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return digest([states, [shard.model_dump() for shard in shards]])
+
+
+def _convert(request: Request, shards: Sequence[rs.Shard], force: bool, folder: Path) -> None:
+    converter = request.converter()
+    downloads = Downloads(request.root / "downloads", request.storage_options, force)
+    with (
+        RowWriter(folder, converter) as writer,
+        closing(_batches(request, shards, converter, downloads)) as batches,
+    ):
+        for batch in _with_progress(batches):
+            writer.append(batch)
+        writer.finish(request.facts(shards), durable=True)
+
+
+def _batches(
+    request: Request, shards: Sequence[rs.Shard], converter: Converter, downloads: Downloads
+) -> Any:
+    choice = Choice(request.options.episodes)
+    reader = ShardReader(request.source, converter, choice)
+    # With a choice of episodes, a shard's fate may hang on what the one before it holds.
+    runs = [shards] if choice.stop is None else [[shard] for shard in shards]
+    for run in runs:
+        if not choice.needs(run[0], reader.number):
+            reader.number += run[0].episodes or 0
+            continue
+        fetched: Any = downloads.each(run, ahead=True)
+        with closing(fetched):
+            for shard, paths in zip(run, fetched, strict=True):
+                try:
+                    yield from reader.batches(shard, paths)
+                except rs.CorruptionError:
+                    downloads.discard(list(shard.files.values()))  # So that a retry fetches anew.
+                    raise
+    choice.check_total(reader.number)
+
+
+def _with_progress(batches: Iterator[Batch]) -> Iterator[Batch]:
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield from batches
+        return
+    from tqdm import tqdm
+
+    with tqdm(desc="Converting", unit=" rows", unit_scale=True, delay=1, leave=False) as bar:
+        for batch in batches:
+            yield batch
+            bar.update(len(batch.ends))

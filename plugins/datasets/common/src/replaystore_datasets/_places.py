@@ -1,0 +1,111 @@
+"""Finds a dataset's files."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any, Self
+
+import replaystore as rs
+from replaystore_datasets import _urls
+from replaystore_datasets._local import LocalStore
+from replaystore_datasets._reading import refuse_stand_in
+from replaystore_datasets._retries import TransientError, retrying
+from replaystore_datasets._store import Store
+
+
+def store_at(url: str, options: Mapping[str, Any]) -> Store:
+    """The clients are imported here, since a cached dataset needs none of them."""
+    if _urls.local_path(url):
+        return LocalStore(url, options)
+    if url.startswith("hf://") or _urls.HUB_FILE.fullmatch(url):
+        from replaystore_datasets._hub import HubStore
+
+        return HubStore(url, options)
+    if _urls.is_web(url):
+        from replaystore_datasets._http import HttpStore
+
+        return HttpStore(url, options)
+    from replaystore_datasets._fsspec import FsspecStore
+
+    return FsspecStore(url, options)
+
+
+class Place:
+    """A file or folder at a local path, at an fsspec URL, or on the Hugging Face Hub."""
+
+    def __init__(self, url: str, storage_options: Mapping[str, Any] | None = None) -> None:
+        self.url, self._options = _urls.normalised(url), dict(storage_options or {})
+
+    @classmethod
+    def mirrored(cls, url: str, mirror: str | None, storage_options: Mapping[str, Any]) -> Self:
+        """A web server that mirrors the Hub is an endpoint. Any other mirror replaces the URL."""
+        official, copy = cls(url, storage_options), cls(mirror or url, storage_options)
+        if official.url.startswith("hf://") and _urls.is_web(copy.url):
+            return cls(url, {**storage_options, "endpoint": copy.url})
+        return copy
+
+    def __truediv__(self, relative: str) -> Self:
+        """A place inside this one. Metadata may have supplied the name, so it cannot lead out."""
+        parts = relative.replace("\\", "/").split("/")
+        chained = "::" in relative and not _urls.local_path(self.url)
+        if ".." in parts or relative.startswith(("/", "\\")) or "://" in relative or chained:
+            raise rs.CorruptionError(f"The path {relative!r:.200} leaves the folder {self}.")
+        inside = "/".join(part for part in relative.split("/") if part not in ("", "."))
+        return type(self)(_urls.joined(self.url, inside), self._options)
+
+    def __str__(self) -> str:
+        return _urls.without_secrets(self.url)
+
+    @property
+    def name(self) -> str:
+        return _urls.base_name(self.url)
+
+    @property
+    def parent(self) -> Self:
+        if local := _urls.local_path(self.url):
+            return type(self)(str(local.parent), self._options)
+        path, rest = _urls.split(self.url)
+        scheme, _, inside = path.partition("://")
+        above = inside.rpartition("/")[0] or (inside if _urls.is_web(path) else "")
+        return type(self)(f"{scheme}://{above}{rest}", self._options)
+
+    def find(self) -> rs.DatasetFile | None:
+        """The file here, or None for a folder or nothing. An outage raises."""
+        try:
+            return self.file()
+        except rs.DatasetNotFoundError:
+            return None
+
+    def file(self) -> rs.DatasetFile:
+        store = store_at(self.url, self._options)
+        if (found := store.stat()) is None:
+            raise store.absent(advice="That is a folder.")
+        return found
+
+    def files(self, *patterns: str) -> dict[str, rs.DatasetFile]:
+        """Files at any depth by relative path, sorted. In a pattern, `*` also matches "/".
+
+        Hidden folders are left out. If this place is a file, that is the result, whatever its name.
+        """
+
+        def wanted(name: str) -> bool:
+            hidden = any(folder.startswith(".") for folder in name.split("/")[:-1])
+            return not hidden and any(fnmatchcase(name, pattern) for pattern in patterns or ["*"])
+
+        if found := self.find():
+            return {self.name: found}
+        return dict(sorted(store_at(self.url, self._options).listing(wanted).items()))
+
+    def read(self) -> bytes:
+        """The whole of a small file, such as an index."""
+        store = store_at(self.url, self._options)
+
+        def attempt() -> bytes:
+            with store.open(0) as body:
+                content = b"".join(body.chunks)
+            if len(content) < (body.size or 0):
+                raise TransientError(f"{self} ended after {len(content)} of {body.size} bytes")
+            return content
+
+        content = retrying(attempt)
+        refuse_stand_in(content, self)
+        return content

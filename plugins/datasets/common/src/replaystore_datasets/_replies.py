@@ -1,0 +1,64 @@
+"""What an HTTP reply means, whichever client received it."""
+
+import re
+import time
+from collections.abc import Iterator, Mapping
+from email.utils import mktime_tz, parsedate_tz
+from http.client import responses
+from typing import NamedTuple
+
+import replaystore as rs
+from replaystore_datasets._retries import TransientError
+from replaystore_datasets._store import Body
+
+TIMEOUT = 30  # Seconds of silence. A whole download may take any time.
+_MAY_PASS = (408, 429, 500, 502, 503, 504)
+
+
+def request_headers(start: int) -> dict[str, str]:
+    # Sizes and ranges count the bytes as they are stored.
+    return {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
+
+
+class Reply(NamedTuple):
+    url: str  # After redirects.
+    status: int
+    headers: Mapping[str, str]
+    chunks: Iterator[bytes]
+
+    def check(self, shown: str) -> None:
+        """Raise unless the request succeeded."""
+        if self.status in (200, 206):
+            return
+        answer = f"{self.status} {responses.get(self.status, '')}".strip()
+        problem = f"Cannot read {shown}: the server answered {answer}"
+        if self.status in _MAY_PASS:
+            raise TransientError(problem, self._wait())
+        if self.status in (404, 410):
+            raise rs.DatasetNotFoundError(f"There is no file {shown}.")
+        advice = " Check the credentials in storage_options, or whether the link has expired."
+        raise rs.StorageError(f"{problem}.{advice * (self.status in (401, 403))}")
+
+    def _wait(self) -> float:
+        after = self.headers.get("Retry-After", "").strip()
+        if re.fullmatch(r"[0-9]+(\.[0-9]+)?", after):
+            return float(after)
+        if date := parsedate_tz(after):
+            return max(0, mktime_tz(date) - time.time())
+        # The Hub sends this with every reply. It matters once no requests remain.
+        limit = re.search(r"\br=0\s*;\s*t=([0-9]+)", self.headers.get("RateLimit", ""))
+        return float(limit[1]) if limit else 0
+
+    @property
+    def is_page(self) -> bool:
+        return self.headers.get("Content-Type", "").startswith("text/html")
+
+    def body(self) -> Body:
+        tag = self.headers.get("ETag", "")
+        # A weak tag does not promise the same bytes.
+        version = tag if tag and not tag.startswith("W/") else self.headers.get("Last-Modified")
+        start, size = "0", self.headers.get("Content-Length", "")
+        if self.status == 206:
+            part = re.match(r"bytes ([0-9]+)-[0-9]+/(.*)", self.headers.get("Content-Range", ""))
+            start, size = part.groups() if part else ("-1", "")
+        return Body(int(start), int(size) if size.isdecimal() else None, version, self.chunks)

@@ -1,0 +1,94 @@
+"""The base of dataset sources."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+import pydantic
+
+import replaystore as rs
+from replaystore_datasets._places import Place
+
+
+def _absolute(place: Any) -> Any:
+    if not isinstance(place, str | os.PathLike) or "://" in (text := os.fspath(place)):
+        return place
+    if not text:
+        raise ValueError("expected a path or a URL")
+    return os.path.abspath(os.path.expanduser(text))
+
+
+Url = Annotated[str, pydantic.BeforeValidator(_absolute)]
+
+
+class Source(rs.Component, ABC):
+    """An `rs.Dataset` that is found by its id, or at a path.
+
+    Building one must touch no file or network: a cached dataset opens without its source's files.
+    """
+
+    class Options(rs.Options):
+        dataset_id: str | None = None
+        path: Url | None = None
+        mirror: Url | None = None
+        storage_options: dict[str, Any] = pydantic.Field(default_factory=dict, repr=False)
+
+        @pydantic.field_validator("mirror")
+        @classmethod
+        def _not_beside_a_path(cls, mirror: str | None, info: pydantic.ValidationInfo) -> Any:
+            if mirror and info.data.get("path"):
+                raise ValueError("a mirror serves dataset ids, and cannot go with 'path'")
+            return mirror
+
+    #: Raise it when the same files come to give other rows, so that caches are made anew.
+    version: ClassVar[int] = 1
+    #: Options that only `transforms` reads, which therefore need no cache of their own.
+    sampling_options: ClassVar[frozenset[str]] = frozenset()
+    #: The data's licence. It is recorded once the episodes are read, as `details` is.
+    licence: str | None = None
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        #: JSON facts for the dataset's metadata.
+        self.details: dict[str, Any] = {}
+
+    @abstractmethod
+    def shards(self) -> Sequence[rs.Shard]: ...
+
+    @abstractmethod
+    def episodes(self, shard: rs.Shard, paths: Mapping[str, Path]) -> Iterator[Any]: ...
+
+    def dataset_ids(self) -> Sequence[str]:
+        """The ids that are known to load."""
+        return []
+
+    def schema(self) -> Mapping[Any, Any]:
+        """A storage's `schema=`, for what the first rows do not show. It is asked after them."""
+        return {}
+
+    def transforms(self) -> Sequence[Callable[[Any], Any]]:
+        """Functions of each sampled batch, which may lack any key. They precede the user's."""
+        return ()
+
+    def cache_key(self) -> Any:
+        """JSON for whatever decides the rows, apart from the files."""
+        ignored = {"storage_options", *self.sampling_options}
+        return self.options.model_dump(mode="json", exclude=ignored, exclude_defaults=True)
+
+    @property
+    def dataset_id(self) -> str:
+        if self.options.dataset_id is None:
+            raise rs.ConfigError(f"{type(self).__name__} needs a dataset_id or a path.")
+        return str(self.options.dataset_id)
+
+    @property
+    def given(self) -> Place | None:
+        """The user's `path`, which takes the place of an id."""
+        path = self.options.path
+        return None if path is None else Place(path, self.options.storage_options)
+
+    def home(self, url: str) -> Place:
+        """The publisher's folder, such as "hf://datasets/owner/name", or else the user's mirror."""
+        return Place.mirrored(url, self.options.mirror, self.options.storage_options)

@@ -1,0 +1,80 @@
+"""Transforms of sampled batches of images."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+import replaystore as rs
+
+Key = str | tuple[str, ...]
+
+
+class _ImageTransform:
+    """Each key stands for itself and for its twin under `next`. A batch may lack any of them."""
+
+    def __init__(self, keys: Sequence[Key]) -> None:
+        paths = [
+            tuple(key.split("/")) if isinstance(key, str) else tuple(key)
+            for key in ([keys] if isinstance(keys, str) else keys)
+        ]
+        self._paths = list(dict.fromkeys([*paths, *(("next", *path) for path in paths)]))
+
+    def __call__(self, batch: Any) -> Any:
+        for holder, key in self._places(batch):
+            images = torch.as_tensor(holder[key])
+            if images.ndim < 3:
+                raise rs.SchemaError(f"{key!r} has shape {list(images.shape)}, so is no image.")
+            holder[key] = self._change(images)
+        return batch
+
+    def _places(self, batch: Any) -> Iterator[tuple[Any, str]]:
+        for *parents, key in self._paths:
+            holder = batch
+            for parent in parents:
+                holder = holder.get(parent, {})
+            if key in holder:
+                yield holder, key
+
+    def _change(self, images: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+
+class ToFloatImages(_ImageTransform):
+    """Makes images float32 [..., C, H, W]. Integers are scaled by their largest value to 0..1."""
+
+    def __init__(self, keys: Sequence[Key] = ("pixels",), *, channels_last: bool = True) -> None:
+        super().__init__(keys)
+        self._channels_last = channels_last
+
+    def _change(self, images: torch.Tensor) -> torch.Tensor:
+        moved = images.movedim(-1, -3) if self._channels_last else images
+        floats = moved.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
+        return floats if images.is_floating_point() else floats.div_(torch.iinfo(images.dtype).max)
+
+
+class Resize(_ImageTransform):
+    """Resizes images to a side or a (height, width), bilinearly and antialiased, in their dtype."""
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        keys: Sequence[Key] = ("pixels",),
+        *,
+        channels_last: bool = False,
+    ) -> None:
+        super().__init__(keys)
+        self._size = tuple(size) if isinstance(size, Sequence) else (size, size)
+        if len(self._size) != 2 or not all(type(n) is int and n > 0 for n in self._size):
+            raise rs.ConfigError(f"Resize takes a side or a (height, width), not {size!r}.")
+        self._channels_last = channels_last
+
+    def _change(self, images: torch.Tensor) -> torch.Tensor:
+        planes = images.movedim(-1, -3) if self._channels_last else images
+        if planes.shape[-2:] == self._size:
+            return images
+        flat = planes.reshape(-1, *planes.shape[-3:]).float()
+        flat = torch.nn.functional.interpolate(flat, self._size, mode="bilinear", antialias=True)
+        flat = flat if images.is_floating_point() else flat.round_()
+        planes = flat.to(images.dtype).reshape(*planes.shape[:-2], *self._size)
+        return (planes.movedim(-3, -1) if self._channels_last else planes).contiguous()

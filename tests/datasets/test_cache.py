@@ -1,0 +1,207 @@
+import os
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from support import die_at_file_operation, files_under, fork, join
+from walks import STEPS, Walks, actions, assert_true, write_walks
+
+import replaystore as rs
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_walks(tmp_path / "walks")
+
+
+def cached(root):
+    return list(root.glob("*/*/rows-*")) + list(root.glob("*/*/draft"))
+
+
+def test_the_key_covers_options_and_a_local_files_changes(folder, cache):
+    def token(**options):
+        return rs.load_dataset("walks", path=folder, **options).storage.folder
+
+    old = rs.load_dataset("walks", path=folder)
+    assert token(batch_size=3) == token(download=False) == token(scale=1) == old.storage.folder
+    assert len({token(), token(scale=2), token(episodes=2), token(keys=["action"])}) == 4
+    before = (folder / "1.npz").stat()
+    np.savez(folder / "1.npz", lengths=[2], first=3)
+    os.utime(folder / "1.npz", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert len(rs.load_dataset("walks", path=folder)) == 44
+    assert len(cached(cache)) == 4
+    assert actions(old[:]) == STEPS
+
+
+def test_root_overrides_the_environment(folder, cache, tmp_path):
+    rs.load_dataset("walks", path=folder, root=tmp_path).save(tmp_path / "run")
+    assert (len(cached(tmp_path)), cached(cache)) == (1, [])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "LFS pointer"),
+        (b"\n<!DOCTYPE html><title>404</title>", "HTML page"),
+        (b"PK\x03\x04", "BadZipFile"),
+        (b"", "No data left"),
+    ],
+)
+def test_a_bad_file_is_named_and_leaves_no_cache(folder, cache, content, cause):
+    (folder / "2.npz").write_bytes(content)
+    with pytest.raises(rs.CorruptionError, match=rf"2\.npz.*{cause}"):
+        rs.load_dataset("walks", path=folder)
+    assert [path.suffix for path in (cache / "walks").iterdir()] in ([], [".lock"])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error", "cause"),
+    [
+        (lambda rows: rows.pop("action"), rs.SchemaError, "action"),
+        (lambda rows: rows.update(action=rows["action"] + 0.5), rs.SchemaError, "action"),
+        (
+            lambda rows: [rows["next"][f].fill(0) for f in ("done", "truncated")],
+            OSError,
+            "not done",
+        ),
+    ],
+)
+def test_rows_that_do_not_fit_are_refused(folder, spoil, error, cause):
+    class Spoilt(Walks):
+        def episodes(self, shard, paths):
+            for rows in super().episodes(shard, paths):
+                if shard.name == "1.npz":
+                    spoil(rows)
+                yield rows
+
+    with pytest.raises(error, match=rf"1\.npz.*{cause}"):
+        rs.load_dataset(Spoilt(path=folder))
+
+
+def test_a_kill_at_any_file_operation_spares_the_cache(folder, cache):
+    options = {"path": folder, "keys": ["action"], "episodes": 1}
+    rs.load_dataset("walks", **options)
+
+    def force(number):
+        die_at_file_operation(number)
+        rs.load_dataset("walks", download="force", **options)
+
+    number = 0
+    while join(fork(lambda: force(number))):  # noqa: B023
+        data = rs.load_dataset("walks", **options)
+        data.storage.verify()
+        assert actions(data[:]) == STEPS[:4]
+        number += 3
+    assert number > 30
+    assert len(cached(cache)) == 1
+
+
+def test_ranks_that_start_together_convert_once(folder, tmp_path):
+    class Counting(Walks):
+        def episodes(self, shard, paths):
+            with (tmp_path / "log").open("a") as log:
+                log.write(shard.name)
+            return super().episodes(shard, paths)
+
+    def rank():
+        assert actions(rs.load_dataset(Counting(path=folder, extras=True))[:]) == STEPS
+
+    assert not any([join(pid) for pid in [fork(rank) for _ in range(4)]])  # noqa: C419
+    assert (tmp_path / "log").read_text() == "0.npz1.npz2.npz3.npz"
+
+
+def test_a_full_disk_leaves_no_cache(folder, small_disk):
+    np.savez(folder / "3.npz", lengths=[500_000], first=6)
+    with pytest.raises(rs.StorageError, match=r"cache.*No space"):
+        rs.load_dataset("walks", path=folder, root=small_disk)
+    assert cached(small_disk) == []
+
+
+def test_damage_to_the_cache_is_found_and_force_mends_it(folder, cache):
+    def load(**options):
+        return rs.load_dataset("walks", path=folder, extras=True, **options)
+
+    for path, content in files_under(load().storage.folder.parent).items():
+        flipped = bytes([content[0] ^ 1]) + content[1:]
+        path.write_bytes(content[:-2])
+        with pytest.raises(rs.CorruptionError, match=path.name):
+            load()
+        path.write_bytes(flipped)
+        with pytest.raises(rs.CorruptionError):
+            load().storage.verify()
+        path.write_bytes(content)
+    for pointer in cache.glob("*/*/current.json"):
+        pointer.write_text("{")
+    load(download="force").storage.verify()
+
+
+@pytest.mark.parametrize("checkpointer", ["native", "flat", "nested", "memmap", "h5"])
+def test_a_checkpoint_holds_the_position_and_no_rows(folder, tmp_path, checkpointer):
+    options = {"path": folder, "extras": True, "sampler": "without_replacement", "batch_size": 4}
+    data = rs.load_dataset("walks", root=tmp_path / "own", **options)
+    for _ in range(2):
+        data.sample()
+        data.save(tmp_path / "run", checkpointer)
+    rs.convert(tmp_path / "run", tmp_path / "copy")
+    summary = rs.verify(tmp_path / "run")
+    assert (summary.length, summary.size < 45 * 1200) == (45, True)
+    reopened = rs.load_dataset("walks", **options)
+    reopened.load(tmp_path / "run")
+    shutil.rmtree(folder)
+    expected = [actions(batch) for batch in data]
+    for resumed in (reopened, rs.load(tmp_path / "run"), rs.load(tmp_path / "copy")):
+        assert [actions(batch) for batch in resumed] == expected
+
+
+def test_a_checkpoint_makes_its_cache_again_or_is_refused(folder, tmp_path, cache):
+    data = rs.load_dataset("walks", path=folder, preprocess="reward_to_go", sampler="prioritized")
+    data.update_priority([3], [7.0])
+    data.save(tmp_path / "run")
+    for other in (rs.load_dataset("walks", path=folder), rs.ReplayBuffer("list")):
+        with pytest.raises(rs.ConfigError, match="refers to"):
+            other.load(tmp_path / "run")
+    shutil.rmtree(cache)
+    moved = folder.rename(tmp_path / "moved")
+    with pytest.raises(rs.DatasetNotFoundError, match="walks"):
+        rs.load(tmp_path / "run")
+    resumed = rs.load(tmp_path / "run", storage={"path": moved})
+    assert torch.equal(resumed.priorities(), data.priorities())
+    shutil.rmtree(cache)
+    (moved / "3.npz").unlink()
+    with pytest.raises(rs.ConfigError, match="other rows"):
+        rs.load(tmp_path / "run", storage={"path": moved})
+
+
+def test_a_remote_dataset_opens_offline_and_its_url_is_not_recorded(hub, folder, tmp_path, cache):
+    hub.publish("walkers/short", folder)
+    with pytest.raises(rs.DatasetNotFoundError, match="download is false"):
+        rs.load_dataset("walks", "short", download=False)
+    options = {"mirror": hub.url, "storage_options": {"token": "hf_secret"}}
+    rs.load_dataset("walks", "short", **options).save(tmp_path / "run")
+    hub.log.clear()
+    assert actions(rs.load_dataset("walks", "short", **options)[:]) == STEPS
+    assert actions(rs.load(tmp_path / "run")[:]) == STEPS
+    assert hub.log == []
+    manifest = (tmp_path / "run" / "manifest.json").read_text()
+    assert ("hf_secret" in manifest, hub.url in manifest) == (False, False)
+    shutil.rmtree(cache)
+    with pytest.raises(rs.DatasetNotFoundError, match="URL is not recorded"):
+        rs.load(tmp_path / "run")
+
+
+@pytest.mark.parametrize("kind", ["dataset", "dataset_stream"])
+def test_a_dataset_is_an_ensembles_member(folder, tmp_path, kind):
+    members = {
+        "offline": {"type": kind, "source": "walks", "path": str(folder)},
+        "online": {"type": "tensor", "capacity": 10},
+    }
+    storage = {"type": "ensemble", "members": members, "shares": [1, 1]}
+    mixed = rs.from_config({"storage": storage, "batch_size": 8})
+    mixed.extend(rs.load_dataset("walks", path=folder)[:4])
+    mixed.save(tmp_path / "run")
+    resumed = rs.load(tmp_path / "run")
+    for _ in range(15):
+        assert_true(batch := mixed.sample())
+        assert batch["member"].tolist() == [0] * 4 + [1] * 4
+        assert actions(resumed.sample()) == actions(batch)
