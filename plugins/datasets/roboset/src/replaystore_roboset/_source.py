@@ -1,0 +1,57 @@
+"""RoboSet's simulated tasks, and any other RoboHive trace."""
+
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+import replaystore as rs
+from replaystore_datasets import Place, Source, reading
+from replaystore_roboset._trials import by_number, trial_rows
+
+_HOME = "hf://datasets/jdvakil/RoboSet_Sim"
+_KITCHEN = [
+    f"FK1_{task}Random_v2d-v4"
+    for task in ("MicroOpen", "Knob2Off", "LdoorOpen", "SdoorOpen", "Knob1On")
+]
+_IDS = [
+    *(
+        f"DAPG({actor})/{task}_v2d-v1"
+        for actor in ("expert", "human")
+        for task in ("door", "relocate", "hammer", "pen")
+    ),
+    *(f"FK1-v4(expert)/{task}" for task in _KITCHEN),
+    "FK1-v4(human)/human_demos_by_playdata",
+    *(
+        f"FK1-v4(human)/human_demos_by_task/{task}"
+        for task in (*_KITCHEN, "human_demo_singleTask_Fixed-v4")
+    ),
+]
+
+
+class RoboSet(Source):
+    def dataset_ids(self) -> Sequence[str]:
+        return list(_IDS)
+
+    def shards(self) -> Sequence[rs.Shard]:
+        place = self.given or self._published()
+        if not (files := place.files("*.h5", "*.hdf5")):
+            raise rs.DatasetNotFoundError(f"There is no .h5 file in {place}.")
+        return [rs.Shard(name=name, files={name: files[name]}) for name in by_number(files)]
+
+    def episodes(self, shard: rs.Shard, paths: Mapping[str, Path]) -> Iterator[Any]:
+        path = paths[shard.name]
+        with reading(path), h5py.File(path, "r") as file:
+            if not len(file):
+                raise ValueError("it holds no trials")
+            for name in by_number(file):
+                with reading(f"{name} of {path}"):
+                    yield from trial_rows(file[name])
+
+    def _published(self) -> Place:
+        if self.dataset_id not in _IDS:
+            near = difflib.get_close_matches(self.dataset_id, _IDS, cutoff=0)
+            raise rs.ConfigError(f"RoboSet has no {self.dataset_id!r}. The nearest ids are {near}.")
+        return self.home(_HOME) / self.dataset_id

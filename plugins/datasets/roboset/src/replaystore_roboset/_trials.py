@@ -1,0 +1,102 @@
+"""Reads a RoboHive trial. A row holds a state, its reward and flag, and the action taken in it."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from typing import Any
+
+import h5py
+import numpy as np
+
+from replaystore_datasets import make_episode
+
+_BATCH_BYTES = 32 << 20
+_Key = tuple[str, ...]
+_ROOT_NAMES = {"observations": "observation", "time": "time", "env_infos": "info"}
+
+
+def by_number(names: Iterable[str]) -> list[str]:
+    """Sort so that Trial2 precedes Trial10."""
+
+    def parts(name: str) -> list[Any]:
+        return [int(p) if at % 2 else p for at, p in enumerate(re.split(r"([0-9]+)", name))]
+
+    return sorted(sorted(names), key=parts)
+
+
+def trial_rows(trial: Any) -> Iterator[dict[str, Any]]:
+    """Yield a trial in pieces, since its cameras may take a megabyte for each row."""
+    columns = _columns(trial)
+    actions = columns.pop(("actions",))[()]
+    rows = len(actions)
+    if rows < 2:  # Only the reset state.
+        return
+    # The last action is never a step's: it is NaN or, failing that, has no recorded outcome.
+    if np.isnan(actions[:-1]).any():
+        raise ValueError("an action before the last row is NaN")
+    rewards, done = columns.pop(("rewards",), None), columns.pop(("done",), None)
+    outcomes = {} if rewards is None else {"reward": rewards[()].reshape(rows)}
+    terminal = np.zeros(rows, bool) if done is None else done[()].reshape(rows) != 0
+    states = _renamed(columns)
+    row_bytes = sum(math.prod(c.shape[1:]) * c.dtype.itemsize for c in states.values())
+    # The replay tool steps on after a terminal state, so a trial may hold several ends.
+    cuts = {*range(0, rows, max(1, _BATCH_BYTES // row_bytes)), rows - 1}
+    for start, stop in pairwise(sorted(cuts | set(np.flatnonzero(terminal).tolist()))):
+        yield make_episode(
+            _read(states, slice(start, stop + 1)),
+            {"action": actions[start:stop]},
+            {key: column[start + 1 : stop + 1] for key, column in outcomes.items()},
+            terminated=bool(terminal[stop]),
+            truncated=stop == rows - 1 and not terminal[stop],
+        )
+
+
+def _columns(trial: Any) -> dict[_Key, Any]:
+    if not isinstance(trial, h5py.Group):
+        raise ValueError("it is not a trial's group, so this is no RoboHive trace")
+    if "actions" not in trial and "data" in trial:
+        raise ValueError("it has the layout of RoboSet's real robots; only simulation is supported")
+    columns = {key: column for key, column in _leaves(trial) if not _absent(column)}
+    if ("actions",) not in columns:
+        raise ValueError(f"it lacks 'actions', and has {list(trial)}")
+    rows = columns["actions",].shape[:1]
+    if odd := {"/".join(key): c.shape for key, c in columns.items() if c.shape[:1] != rows}:
+        raise ValueError(f"'actions' has shape {columns['actions',].shape}, but others have {odd}")
+    return columns
+
+
+def _leaves(group: Any, parents: _Key = ()) -> Iterator[tuple[_Key, Any]]:
+    for name in group:
+        if isinstance(child := group[name], h5py.Group):
+            yield from _leaves(child, (*parents, name))
+        else:
+            yield (*parents, name), child
+
+
+def _absent(column: Any) -> bool:
+    """The writer stores None as a float16 NaN, and the replay tool stores empty observations."""
+    if not column.size:
+        return True
+    return column.dtype == np.float16 and column.ndim == 1 and bool(np.isnan(column[()]).all())
+
+
+def _renamed(columns: dict[_Key, Any]) -> dict[_Key, Any]:
+    states = {
+        (_ROOT_NAMES[key[0]], *key[1:]) if key[0] in _ROOT_NAMES else ("extra", *key): column
+        for key, column in columns.items()
+    }
+    if not any(key[0] in ("observation", "info") for key in states):
+        raise ValueError("it lacks both 'observations' and 'env_infos'")
+    return states
+
+
+def _read(columns: dict[_Key, Any], rows: slice) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for (*parents, name), column in columns.items():
+        holder = tree
+        for parent in parents:
+            holder = holder.setdefault(parent, {})
+        text = h5py.check_string_dtype(column.dtype)
+        holder[name] = column.asstr()[rows].tolist() if text else column[rows]
+    return tree
