@@ -1,0 +1,391 @@
+"""Downloads, end to end against loopback servers."""
+
+import hashlib
+import io
+import multiprocessing
+import random
+import sys
+import threading
+import time
+import tracemalloc
+import uuid
+from email.utils import formatdate
+
+import fsspec
+import numpy as np
+import pytest
+
+import replaystore as rs
+from replaystore_datasets import Place, Source, make_episode
+from replaystore_datasets._downloads import Downloads
+
+SIZE = 40_000
+NAME = "$a$ (1).bin"
+DATA, OTHER = (random.Random(seed).randbytes(SIZE) for seed in range(2))
+both = pytest.mark.parametrize("remote", ["http", "hub"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr("replaystore_datasets._retries._FIRST_PAUSE", 0.0001)
+
+
+@pytest.fixture
+def served(tmp_path):
+    (folder := tmp_path / "served").mkdir()
+    (folder / NAME).write_bytes(DATA)
+    return folder
+
+
+@pytest.fixture
+def remote(request, hub, served):
+    on_hub = getattr(request, "param", "http") == "hub"
+    return Place(hub.publish("owner/name", served) if on_hub else hub.serve(served))
+
+
+@pytest.fixture
+def fetch(cache):
+    """Each call is a new run."""
+
+    def fetch(file, force=False, options=None):
+        (paths,) = Downloads(cache, options or {}, force).each(shards_of([file]), ahead=False)
+        return paths["0"]
+
+    return fetch
+
+
+def shards_of(*groups):
+    return [
+        rs.Shard(name=str(number), files={str(key): file for key, file in enumerate(files)})
+        for number, files in enumerate(groups)
+    ]
+
+
+def numbered(remote, served, count):
+    for number in range(count):
+        (served / f"n{number:02}.bin").write_bytes(DATA[number:])
+    return list(remote.files("n*").values())
+
+
+def ranges(hub, name=NAME):
+    """Of the requests that reached the file itself, and not a redirect to it."""
+    return [r.headers.get("range") for r in hub.requests(name) if "/resolve/" not in r.target]
+
+
+def until(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def interrupt(hub, fetch, file, fault="drop", **options):
+    """Leave half of the file behind."""
+    hub.fail(fault, NAME)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("replaystore_datasets._retries._TRIES", 1)
+        with pytest.raises(rs.StorageError, match="Gave up"):
+            fetch(file, **options)
+    hub.log.clear()
+
+
+@both
+def test_a_file_is_fetched_once_and_again_when_it_changes(hub, remote, served, fetch, cache):
+    path = fetch((remote / NAME).file())
+    assert (path.name, path.read_bytes()) == (NAME, DATA)
+    assert fetch((remote / NAME).file()) == path
+    assert ranges(hub) == [None]
+    changed = OTHER if remote.url.startswith("hf") else OTHER[1:]
+    (served / NAME).write_bytes(changed)
+    assert fetch((remote / NAME).file()).read_bytes() == changed
+    assert len(list(cache.rglob("*.bin"))) == 1
+
+
+def test_a_mirror_and_a_token_reach_the_download(hub, served, fetch, monkeypatch):
+    url, options = hub.publish("owner/name", served, token="dummy"), {"token": "dummy"}
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"{hub.url}/elsewhere")
+    (file,) = Place.mirrored(url, hub.url, options).files().values()
+    with pytest.raises(rs.StorageError, match="gated"):
+        fetch(file)
+    assert fetch(file, options=options).read_bytes() == DATA
+
+
+def test_a_new_signature_names_the_same_file_and_other_parameters_do_not(hub, remote, fetch):
+    url = (remote / NAME).url
+    first, same, other = (
+        fetch(rs.DatasetFile(url=f"{url}?id={number}&X-Amz-Signature={signature}"))
+        for number, signature in [(1, "a%2F"), (1, "b"), (2, "b")]
+    )
+    assert first == same != other
+    assert first.name == NAME
+    assert hub.log[0].target.endswith("/%24a%24%20%281%29.bin?id=1&X-Amz-Signature=a%2F")
+
+
+@both
+def test_dropped_connections_resume_for_as_long_as_they_bring_something(hub, remote, fetch):
+    hub.fail(503, NAME)
+    hub.fail("drop", NAME, times=6)
+    assert fetch((remote / NAME).file()).read_bytes() == DATA
+    assert ranges(hub)[-7:] == [None, *(f"bytes={SIZE - (SIZE >> n)}-" for n in range(1, 7))]
+
+
+@both
+@pytest.mark.parametrize("then", ["resumes", "ignores range", "changed", "shrank", "html"])
+def test_the_next_run_resumes_only_if_that_is_safe(hub, remote, served, fetch, cache, then):
+    interrupt(hub, fetch, (remote / NAME).file())
+    assert not list(cache.rglob(NAME))
+    expected = {"changed": OTHER, "shrank": OTHER[:100]}.get(then, DATA)
+    (served / NAME).write_bytes(expected)
+    file = (remote / NAME).file()
+    if then == "ignores range":
+        hub.fail("ignore range")
+    if then == "html":
+        hub.fail("html")
+        with pytest.raises(rs.CorruptionError, match=r"\.bin is an HTML page"):
+            fetch(file)
+        hub.log.clear()
+    assert fetch(file).read_bytes() == expected
+    assert ranges(hub) == [f"bytes={SIZE // 2}-", *[None] * (expected != DATA)]
+
+
+def test_a_file_that_cannot_be_told_from_its_successor_starts_over(hub, remote, served, fetch):
+    file = (remote / NAME).file()
+    interrupt(hub, fetch, file, "no validator")
+    (served / NAME).write_bytes(OTHER)
+    assert fetch(file).read_bytes() == OTHER
+    assert ranges(hub) == [None]
+
+
+@pytest.mark.parametrize("remote", ["hub"], indirect=True)
+def test_wrong_bytes_are_never_kept(hub, remote, fetch, cache):
+    file = (remote / NAME).file()
+    hub.fail("wrong bytes", times=2)
+    with pytest.raises(rs.CorruptionError, match=rf"\.bin.*SHA-256.*not {file.sha256}"):
+        fetch(file)
+    assert not list(cache.rglob(NAME))
+    interrupt(hub, fetch, file)
+    next(cache.rglob("partial")).write_bytes(OTHER[:100])
+    assert fetch(file).read_bytes() == DATA
+
+
+@pytest.mark.parametrize(
+    ("fault", "size", "message"),
+    [
+        (None, SIZE + 1, "40000 bytes, not 40001"),
+        ("no length", SIZE - 1, "more than 39999 bytes"),
+        ("no length", SIZE + 1, "40000 of 40001|40000 bytes, not 40001"),
+        ("html", None, "HTML page"),
+        (404, None, "There is no file"),
+    ],
+)
+def test_other_files_than_the_listed_one_are_refused(
+    hub, remote, fetch, cache, fault, size, message
+):
+    hub.fail(fault, times=1 if fault else 0)
+    with pytest.raises(rs.StorageError, match=message):
+        fetch(rs.DatasetFile(url=(remote / NAME).url, size=size))
+    assert not list(cache.rglob(NAME))
+
+
+@both
+def test_the_wait_that_a_server_asks_for_is_kept(hub, remote, fetch):
+    file, began = (remote / NAME).file(), time.monotonic()
+    hub.fail(429, headers={"Retry-After": 0.1})
+    assert fetch(file).read_bytes() == DATA
+    assert time.monotonic() - began >= 0.1
+    for headers in (
+        {"Retry-After": 5000},
+        {"Retry-After": formatdate(time.time() + 5500, usegmt=True)},
+        {"RateLimit": '"resolvers";r=0;t=5000'},
+    ):
+        hub.fail(429, headers=headers)
+        with pytest.raises(rs.StorageError, match=r"429.*wait 5\d\d\d s"):
+            fetch(file, force=True)
+
+
+@both
+def test_a_silent_server_is_asked_again(hub, remote, fetch, monkeypatch):
+    import aiohttp
+
+    from replaystore_datasets import _http, _hub
+
+    file = (remote / NAME).file()
+    monkeypatch.setattr(_hub, "TIMEOUT", 0.2)
+    monkeypatch.setitem(_http._CLIENT, "timeout", aiohttp.ClientTimeout(sock_read=0.2))
+    hub.fail("stall")
+    assert fetch(file).read_bytes() == DATA
+    assert f"bytes={SIZE // 2}-" in ranges(hub)
+
+
+def test_force_fetches_once_and_keeps_the_good_copy_meanwhile(hub, remote, served, fetch, cache):
+    path = fetch(file := (remote / NAME).file())
+    (served / NAME).write_bytes(OTHER)
+    interrupt(hub, fetch, file, force=True)
+    assert path.read_bytes() == DATA
+    downloads = Downloads(cache, {}, force=True)
+    for ahead in (True, False):
+        assert list(downloads.each(shards_of([file], [file]), ahead)) == [{"0": path}] * 2
+    assert path.read_bytes() == OTHER
+    assert len(ranges(hub)) == 1
+
+
+@both
+def test_files_come_in_parallel_and_ahead_and_are_yielded_in_order(hub, remote, served, cache):
+    files = numbered(remote, served, 14)
+    hub.fail("stall", "n00")
+    each = Downloads(cache, {}, False).each(shards_of(*([file] for file in files)), ahead=True)
+
+    def release():
+        until(lambda: len(list(cache.rglob("n*.bin"))) == 8)
+        hub.released.set()
+
+    threading.Thread(target=release).start()
+    assert next(each)["0"].read_bytes() == DATA
+    assert len(list(cache.rglob("n*.bin"))) == 9
+    assert [paths["0"].read_bytes() for paths in each] == [DATA[n:] for n in range(1, 14)]
+    assert len(ranges(hub, ".bin")) == 14
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+def test_a_shared_file_outlasts_discarding_and_an_original_is_kept(
+    hub, remote, served, cache, ahead
+):
+    shared, *own = numbered(remote, served, 4)
+    local = Place(str(served / NAME)).file()
+    shards = shards_of([own[0]], [own[1], shared, local], [own[2], shared, shared])
+    downloads = Downloads(cache, {}, False)
+    for shard, paths in zip(shards, downloads.each(shards, ahead), strict=True):
+        assert all(
+            path.read_bytes() == (served / path.name).read_bytes() for path in paths.values()
+        )
+        assert ahead or shard is shards[2] or not hub.requests("n03")
+        downloads.discard(list(shard.files.values()))
+    assert not list(cache.rglob("*.bin"))
+    assert (served / NAME).read_bytes() == DATA
+
+
+def test_a_later_failure_waits_for_its_turn(remote, cache):
+    shards = shards_of([(remote / NAME).file()], [rs.DatasetFile(url=(remote / "absent").url)])
+    each = Downloads(cache, {}, False).each(shards, ahead=True)
+    assert next(each)["0"].read_bytes() == DATA
+    with pytest.raises(rs.DatasetNotFoundError, match="absent"):
+        next(each)
+
+
+@both
+def test_closing_waits_for_no_server(hub, remote, served, cache):
+    files = numbered(remote, served, 3)
+    hub.fail("stall", "n01")
+    hub.fail(429, "n02", headers={"Retry-After": 800})
+    each = Downloads(cache, {}, False).each(shards_of(*([file] for file in files)), ahead=True)
+    next(each)
+    until(lambda: not hub.faults)
+    each.close()
+    hub.released.set()
+    until(lambda: all(thread.name != "download" for thread in threading.enumerate()))
+    assert [path.name for path in cache.rglob("*.bin")] == ["n00.bin"]
+
+
+@both
+def test_forked_processes_share_one_download(hub, remote, served, fetch):
+    first, second = numbered(remote, served, 2)
+    fetch(first)
+    hub.fail("drop", "n01")  # Which leaves time for the others to arrive.
+
+    def child():
+        assert fetch(second).read_bytes() == DATA[1:]
+
+    children = [multiprocessing.get_context("fork").Process(target=child) for _ in range(3)]
+    for process in children:
+        process.start()
+    for process in children:
+        process.join()
+    assert [process.exitcode for process in children] == [0, 0, 0]
+    assert ranges(hub, "n01") == [None, f"bytes={(SIZE - 1) // 2}-"]
+    assert fetch(first, force=True).read_bytes() == DATA
+
+
+def test_a_full_disk_is_not_blamed_on_the_server(hub, remote, served, small_disk):
+    (served / NAME).write_bytes(bytes(5 << 20))
+    with pytest.raises(rs.StorageError, match=r"Cannot keep downloads.*No space"):
+        list(Downloads(small_disk, {}, False).each(shards_of([(remote / NAME).file()]), False))
+    assert len(ranges(hub)) == 1
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_progress_shows_in_a_terminal_only(remote, fetch, monkeypatch, terminal):
+    screen = type("Screen", (io.StringIO,), {"isatty": lambda self: terminal})()
+    monkeypatch.setattr(sys, "stderr", screen)
+    fetch(rs.DatasetFile(url=f"{(remote / NAME).url}?sig=hidden"))
+    assert ("/40.0k" in screen.getvalue()) == bool(screen.getvalue()) == terminal
+    assert "hidden" not in screen.getvalue()
+
+
+def test_memory_does_not_grow_with_the_file(fetch, monkeypatch):
+    monkeypatch.setattr("replaystore_datasets._fsspec._BLOCK_BYTES", 1 << 16)
+    url, content = f"memory://{uuid.uuid4().hex}/big.bin", DATA * 200
+    fsspec.filesystem("memory").pipe_file(url, content)
+    fetch(rs.DatasetFile(url=url))
+    file = rs.DatasetFile(url=url, sha256=hashlib.sha256(content).hexdigest())
+    tracemalloc.start()
+    try:
+        path, peak = fetch(file), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+        fsspec.filesystem("memory").rm_file(url)
+    assert path.read_bytes() == content
+    assert peak < len(content) / 3
+
+
+@pytest.mark.parametrize("then", [DATA, OTHER], ids=["same", "changed"])
+def test_s3_downloads_resume_unless_the_object_changed(s3, fetch, monkeypatch, then):
+    import s3fs
+
+    filesystem, starts = fsspec.filesystem("s3", **s3.storage_options), []
+    filesystem.pipe_file(f"{s3.url}/{NAME}", DATA)
+    original = s3fs.S3File.read
+
+    def read(self, length):
+        starts.append(self.tell())
+        if len(starts) == 2:
+            filesystem.pipe_file(f"{s3.url}/{NAME}", then)
+            raise ConnectionResetError
+        return original(self, SIZE // 2)
+
+    monkeypatch.setattr(s3fs.S3File, "read", read)
+    (file,) = Place(s3.url, s3.storage_options).files().values()
+    path = fetch(file, options=s3.storage_options)
+    assert (path.name, path.read_bytes()) == (NAME, then)
+    assert starts[2] == (SIZE // 2 if then == DATA else 0)
+
+
+class Counting(Source):
+    def shards(self):
+        folder = self.given or self.home("hf://datasets/owner") / self.dataset_id
+        return shards_of(*([file] for file in folder.files("*.npy").values()))
+
+    def episodes(self, shard, paths):
+        states = np.load(paths["0"])
+        yield make_episode({"observation": states}, {"action": -states[:-1]})
+
+
+@pytest.mark.parametrize("way", ["id", "endpoint", "web folder", "streaming"])
+def test_a_dataset_loads_through_faults_and_then_opens_without_them(hub, served, way):
+    for number in range(7):
+        np.save(served / f"{number}.npy", np.arange(4) + 3 * number)
+    hub.publish("owner/name", served)
+    options = {
+        "endpoint": {"dataset_id": "name", "mirror": hub.url},
+        "web folder": {"path": hub.serve(served)},
+    }.get(way, {"dataset_id": "name"})
+    hub.fail(429, "2.npy")
+    hub.fail("drop", "5.npy")
+    if way == "streaming":
+        stream = rs.load_dataset(Counting(**options), streaming=True)
+        assert set(stream.sample(2000)["observation"].tolist()) <= set(range(21))
+    else:
+        assert rs.load_dataset(Counting(**options))[:]["observation"].tolist() == list(range(21))
+        hub.log.clear()
+        assert len(rs.load_dataset(Counting(**options))) == 21
+        assert not hub.log
+    assert not hub.faults
