@@ -5,8 +5,9 @@ import tarfile
 
 import pytest
 import torch
-from formats.write_fixtures import BATCH, CAPACITY, DATA, SAMPLER, WRITERS, add, stack, write
+from formats.write_fixtures import BATCH, CAPACITY, DATA, SAMPLER, WALKS, WRITERS, add, stack, write
 from support import RAGGED, assert_whole, files_under, ids, make_buffer
+from walks import STEPS, actions, assert_true
 
 import replaystore as rs
 
@@ -113,3 +114,22 @@ def test_a_fixture_is_small_names_no_place_and_is_not_written_again(name, stored
     assert not any(b"/tmp" in content for content in files_under(stored.parent).values())
     with pytest.raises(FileExistsError):
         write(name)
+
+
+@pytest.mark.parametrize("name", ["dataset-1"])
+def test_a_dataset_cache_opens_without_its_source_and_its_positions_resume(stored):
+    cache = {"root": stored / "cache"}
+    data = rs.load_dataset("walks", "short", download=False, **WALKS, **cache)
+    data.storage.verify()
+    assert actions(data[:]) == STEPS
+    assert_true(data[:])
+    local = {"path": stored.with_name("walks")}
+    converted = local | {"root": stored / "new"}
+    for saved, storage in (
+        ("checkpoint", cache),
+        ("checkpoint", converted),
+        ("position", converted),
+    ):
+        drawn = json.loads((stored / f"{saved}.json").read_text())
+        rest = [n for batch in rs.load(stored / saved, storage=storage) for n in actions(batch)]
+        assert sorted(drawn + rest) == STEPS

@@ -7,19 +7,23 @@ add an entry to `WRITERS` under the next number, and keep the old one for the te
 """
 
 import json
+import shutil
 import sys
 import tarfile
 import tempfile
 from functools import partial
 from pathlib import Path
 
+import fsspec
 import torch
 from support import RAGGED, ids, make_buffer, varied
+from walks import actions, write_walks
 
 import replaystore as rs
 
 DATA = Path(__file__).parent / "data"
 CAPACITY, BATCH = 40, 16
+WALKS = {"mirror": "memory://mirror", "extras": True}
 SAMPLER = {"type": "prioritized", "alpha": 0.5, "beta": 0.75}
 
 
@@ -86,6 +90,25 @@ def ensemble(place):
     return buffer
 
 
+def dataset(place):
+    """A cache of a remote dataset, and checkpoints of its buffer and of its stream."""
+    memory = fsspec.filesystem("memory")
+    memory.put(str(write_walks(place.with_name("walks"))), "/mirror/short", recursive=True)
+    options = {
+        "root": place / "cache",
+        "sampler": "without_replacement",
+        "batch_size": 4,
+        "seed": 7,
+    }
+    for name, more in (("checkpoint", {}), ("position", {"streaming": True, "window": 8})):
+        with rs.load_dataset("walks", "short", **WALKS, **options, **more) as data:
+            drawn = [number for _ in range(4) for number in actions(data.sample())]
+            data.save(place / name)
+            (place / f"{name}.json").write_text(json.dumps(drawn))
+    shutil.rmtree(place / "cache" / "downloads")
+    memory.rm("/mirror", recursive=True)
+
+
 #: Each writes to a place, and returns the buffer if what it wrote decides the next batch.
 WRITERS = {
     "native-1": partial(checkpoint, "native"),
@@ -98,6 +121,7 @@ WRITERS = {
     "state-dict-1": state_dict,
     "memmap-folder-1": partial(live_folder, "memmap"),
     "frames-folder-1": partial(live_folder, "frames"),
+    "dataset-1": dataset,
 }
 
 
