@@ -20,6 +20,7 @@ from support import RAGGED, ids, make_buffer, varied
 from walks import actions, write_walks
 
 import replaystore as rs
+from replaystore.formats import checksum
 
 DATA = Path(__file__).parent / "data"
 CAPACITY, BATCH = 40, 16
@@ -104,6 +105,9 @@ def dataset(place):
         with rs.load_dataset("walks", "short", **WALKS, **options, **more) as data:
             drawn = [number for _ in range(4) for number in actions(data.sample())]
             data.save(place / name)
+            manifest = place / name / "manifest.json"
+            body = manifest.read_bytes().partition(b"\n")[2].replace(bytes(place), b"/elsewhere")
+            manifest.write_bytes(b'{"xxh3":"%s",\n%s' % (checksum(body).encode(), body))
             (place / f"{name}.json").write_text(json.dumps(drawn))
     shutil.rmtree(place / "cache" / "downloads")
     memory.rm("/mirror", recursive=True)
