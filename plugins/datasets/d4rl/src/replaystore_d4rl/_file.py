@@ -1,0 +1,131 @@
+"""Sorts a D4RL file's arrays by role, and reads them in blocks."""
+
+import math
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+_REQUIRED = ("observations", "actions", "rewards", "terminals")
+_RENAMED = {"observations": "observation", "actions": "action", "infos": "info"}
+_TAKEN = {*_RENAMED.values(), "next", "reward", "done", "terminated", "truncated"}
+_TAKEN |= {"index", "mask", "write_id"}
+
+
+class Column:
+    """Reads forwards through an array in whole chunks, so that none is decompressed twice."""
+
+    def __init__(self, array: h5py.Dataset) -> None:
+        self._array, self._start = array, 0
+        self._held = np.empty((0, *array.shape[1:]), array.dtype.newbyteorder("="))
+        self.row_bytes: int = math.prod(array.shape[1:]) * array.dtype.itemsize
+
+    def rows(self, start: int, stop: int) -> NDArray[Any]:
+        end = self._start + len(self._held)
+        if stop > end:
+            chunk = (self._array.chunks or (1,))[0]
+            reach = min(-(-stop // chunk) * chunk, len(self._array))
+            # A new array each time, because rows that were handed out may still be in use.
+            held = np.empty((reach - start, *self._held.shape[1:]), self._held.dtype)
+            kept = self._held[start - self._start :]
+            held[: len(kept)] = kept
+            if held.size:
+                wanted = np.s_[start + len(kept) : reach]
+                self._array.read_direct(held, wanted, np.s_[len(kept) :])
+            self._held, self._start = held, start
+        return self._held[start - self._start : stop - self._start]
+
+
+class Layout:
+    """A checked file. `root` and `following` hold columns by their names in a row."""
+
+    def __init__(self, file: h5py.File) -> None:
+        arrays = _arrays(file)
+        heads = {name.partition("/")[0] for name in arrays}
+        if missing := [key for key in _REQUIRED if key not in heads]:
+            raise ValueError(f"it lacks {', '.join(missing)}, and has {sorted(heads)[:12]}")
+        self.count = len(arrays["rewards"])
+        if not self.count:
+            raise ValueError("it has no rows")
+        self.terminals = _flags(arrays.pop("terminals"), self.count)
+        self.timeouts = _flags(arrays.pop("timeouts"), self.count) if "timeouts" in heads else None
+        self.rewards = Column(_scalars(arrays.pop("rewards"), self.count))
+        self.root: dict[str, Column] = {}
+        self.following: dict[str, Column] = {}
+        self.metadata: dict[str, Any] = {}
+        self.skipped: list[str] = []
+        for name, array in arrays.items():
+            self._place(name, array)
+        self.observed = [name for name in self.root if name.partition("/")[0] == "observation"]
+        shapes = [
+            {
+                name.removeprefix(key): array.shape
+                for name, array in arrays.items()
+                if name.partition("/")[0] == key
+            }
+            for key in ("observations", "next_observations")
+        ]
+        if self.following and shapes[0] != shapes[1]:
+            raise ValueError(f"observations and next_observations differ in shape: {shapes}")
+
+    def _place(self, name: str, array: h5py.Dataset) -> None:
+        head = name.partition("/")[0]
+        rest = name.removeprefix(head)
+        per_step = array.shape[:1] == (self.count,) and array.dtype.kind in "biuf"
+        if head == "metadata":
+            if array.shape == () and array.dtype.kind in "biufSO":
+                self.metadata[rest[1:] or head] = _plain(array[()])
+        elif head in ("observations", "actions", "next_observations") and not per_step:
+            found = f"{array.dtype} of shape {array.shape}"
+            raise ValueError(f"{name} is {found}, not {self.count} rows of numbers like rewards")
+        elif head == "next_observations":
+            self.following[f"observation{rest}"] = Column(array)
+        elif per_step and head not in _TAKEN:
+            self.root[_RENAMED.get(head, head) + rest] = Column(array)
+        else:
+            self.skipped.append(name)
+
+    @property
+    def row_bytes(self) -> int:
+        columns = [self.rewards, *self.root.values(), *(self.root[n] for n in self.observed)]
+        return sum(column.row_bytes for column in columns)
+
+
+def _arrays(file: h5py.File) -> dict[str, h5py.Dataset]:
+    found = {}
+    links: dict[str, Any] = {}
+    file.visititems_links(links.__setitem__)
+    for name, link in links.items():
+        if name.startswith("virtual/"):  # Pieces of the main arrays, over again.
+            continue
+        if isinstance(link, h5py.ExternalLink):
+            raise ValueError(f"{name} is a link to another file")
+        if isinstance(array := file[name], h5py.Dataset) and array.shape is not None:
+            # HDF5 would fill in zeros for a source file that it cannot find.
+            sources = array.virtual_sources() if array.is_virtual else []
+            if array.external or any(source.file_name != "." for source in sources):
+                raise ValueError(f"{name} keeps its values in another file")
+            found[name] = array
+    return found
+
+
+def _scalars(array: h5py.Dataset, count: int) -> h5py.Dataset:
+    if array.shape not in ((count,), (count, 1)) or array.dtype.kind not in "biuf":
+        found = f"{array.dtype} of shape {array.shape}"
+        raise ValueError(f"{array.name[1:]} is {found}, not a number for each of {count} rows")
+    return array
+
+
+def _flags(array: h5py.Dataset, count: int) -> NDArray[np.bool_]:
+    values = _scalars(array, count)[()].reshape(-1)
+    flags: NDArray[np.bool_] = values.astype(bool)
+    if (flags != values).any():
+        raise ValueError(f"{array.name[1:]} holds values other than 0 and 1")
+    return flags
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value.item() if isinstance(value, np.number | np.bool_) else str(value)
