@@ -1,0 +1,106 @@
+"""Minari's `hdf5` format: one file, with a group for each episode."""
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from replaystore_datasets import reading
+from replaystore_minari._metadata import Spaces, details_of, spaces_of
+from replaystore_minari._rows import SCALARS, head, make_rows, piece_steps, require
+
+_TUPLE_PREFIX = re.compile(r"(?<=/)_index_(?=\d+(/|$))")
+# A guess, for text and for frames with no space to give their size.
+_VARIABLE_ROW_BYTES = 16 << 10
+
+
+def read_hdf5(
+    path: Path, url: str, known: dict[str, Any] | None, infos: bool, details: dict[str, Any]
+) -> Iterator[Any]:
+    """`known` comes from metadata.json. Up to Minari 0.4.3, the file's attributes stand for it."""
+    with reading(url), h5py.File(path, "r") as file:
+        if known is None:
+            metadata = {key: _plain(value) for key, value in file.attrs.items()}
+            details |= details_of(metadata)
+            known = {"spaces": spaces_of(metadata), "episodes": metadata.get("total_episodes")}
+        names = {name for name in file if re.fullmatch(r"episode_\d+", name)}
+        if not names:
+            raise ValueError(f"it has no episode groups, but {list(file)[:8]}")
+        if known["episodes"] not in (None, len(names)):
+            raise ValueError(f"it has {len(names)} episodes, and its metadata {known['episodes']}")
+        ordered = [f"episode_{number}" for number in range(len(names))]
+        if missing := [name for name in ordered if name not in names]:
+            raise ValueError(f"it lacks {missing[0]}")
+        for name in ordered:
+            with reading(f"{name} of {url}"):
+                arrays = _arrays(_member(file, name), "", known["spaces"], infos)
+                yield from _pieces(arrays, known["spaces"], details)
+
+
+def _plain(value: Any) -> Any:
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _member(group: h5py.Group, key: str) -> Any:
+    if isinstance(group.get(key, getlink=True), h5py.ExternalLink):
+        # Minari 0.4 combined datasets in this way.
+        raise ValueError(f"{key} is a link to another file; load the datasets that were combined")
+    member = group[key]
+    if isinstance(member, h5py.Dataset) and (member.is_virtual or member.external):
+        raise ValueError(f"{key} keeps its values elsewhere")
+    return member
+
+
+def _arrays(group: h5py.Group, prefix: str, spaces: Spaces, infos: bool) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key in group:
+        name = prefix + key
+        if name == "infos" and not infos:
+            continue
+        if not any(f"{leaf}/".startswith(f"{name}/") for leaf in spaces):
+            name = _TUPLE_PREFIX.sub("", name)
+        if isinstance(member := _member(group, key), h5py.Group):
+            found |= _arrays(member, f"{name}/", spaces, infos)
+        else:
+            found[name] = member
+    return found
+
+
+def _pieces(arrays: dict[str, Any], spaces: Spaces, details: dict[str, Any]) -> Iterator[Any]:
+    require(arrays, spaces)
+    count = len(arrays["rewards"])
+    extra: dict[str, int] = {}  # Rows beyond one for each step.
+    for name, array in arrays.items():
+        rows = array.shape[0] if array.shape else -1
+        if head(name) in ("observations", "actions", *SCALARS):
+            extra[name] = int(head(name) == "observations")
+            if rows != count + extra[name]:
+                raise ValueError(f"{name} has {rows} rows, for {count} rewards")
+        elif name.startswith("infos/") and rows in (count, count + 1):
+            extra[name] = rows - count
+        elif name not in details.setdefault("skipped_keys", []):
+            details["skipped_keys"].append(name)
+    size = piece_steps(sum(_row_bytes(arrays[name]) for name in extra), spaces)
+    for start in range(0, count, size):
+        stop = min(start + size, count)
+        columns = {name: _read(arrays[name], start, stop + more) for name, more in extra.items()}
+        yield make_rows(columns, spaces, last=stop == count)
+
+
+def _row_bytes(array: h5py.Dataset) -> int:
+    each = _VARIABLE_ROW_BYTES if array.dtype.kind == "O" else array.dtype.itemsize
+    return int(math.prod(array.shape[1:]) * each)
+
+
+def _read(array: h5py.Dataset, start: int, stop: int) -> Any:
+    if h5py.check_string_dtype(array.dtype):
+        return array.asstr("utf-8")[start:stop].tolist()
+    values = array[start:stop]
+    if values.dtype.kind == "O":
+        return list(values)
+    return values.astype(values.dtype.newbyteorder("="), copy=False)
