@@ -275,6 +275,7 @@ def test_bad_files(tmp_path, cache, name, change, cause):
         ({"steps/x": [b"\xff", b""]}, {"text": {}}, "not UTF-8"),
         ({"steps/x": [zlib.compress(bytes(99))] * 2}, tensor("uint8", 2, encoding="zlib"), "zlib"),
         ({"steps/x": [b"no image"] * 2}, tensor("uint8", 2, 2, 3, kind="image"), "image"),
+        ({"steps/x": [1, 2]}, tensor("bfloat16"), "unsupported dtype"),
         ({"steps/x/y": [1, 2]}, group(y={"audio": {}}), "unsupported type"),
     ],
 )

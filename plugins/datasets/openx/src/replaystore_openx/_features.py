@@ -1,9 +1,11 @@
 """Reads `features.json`, in its protobuf form and in the older one."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+_DTYPE = re.compile(r"bool|string|u?int(8|16|32|64)|float(16|32|64)")
 _KINDS = {
     "FeaturesDict": "featuresDict",
     "Dataset": "sequence",
@@ -54,6 +56,8 @@ def _leaves(node: Any, name: str, lengths: tuple[int | None, ...]) -> Iterator[F
     elif kind in ("tensor", "image"):
         sizes = body["shape"] if older else body.get("shape", {}).get("dimensions", [])
         dtype = {"str": "string", "object": "string"}.get(body["dtype"], body["dtype"])
+        if not _DTYPE.fullmatch(dtype):
+            raise ValueError(f"{name!r} has the unsupported dtype {dtype!r}")
         encoding = (body.get("encoding") or "none").lower()
         if encoding not in ("none", "bytes", "zlib"):
             raise ValueError(f"{name!r} has the unknown encoding {encoding!r}")
