@@ -24,7 +24,7 @@ def run() -> Iterator[Row]:
         folder = Path(name)
         for compression in (None, "gzip"):
             _write_d4rl(folder / "d4rl.hdf5", rows, compression)
-            yield _converting(folder, compression)
+            yield from _converting(folder, compression)
         options: dict[str, Any] = {"path": folder / "d4rl.hdf5", "root": folder / "cache"}
         data = rs.load_dataset("d4rl", **options, batch_size=state.BATCH)
         opening = best_times({"": lambda: rs.load_dataset("d4rl", **options)})[""]
@@ -57,7 +57,7 @@ def _write_d4rl(path: Path, rows: Any, compression: str | None) -> None:
             file.create_dataset(name, data=column.numpy(), compression=compression)
 
 
-def _converting(folder: Path, compression: str | None) -> Row:
+def _converting(folder: Path, compression: str | None) -> Iterator[Row]:
     def empty() -> None:
         shutil.rmtree(folder / "cache", ignore_errors=True)
         (folder / "cache").mkdir()
@@ -71,10 +71,11 @@ def _converting(folder: Path, compression: str | None) -> Row:
     def ours() -> None:
         rs.load_dataset("d4rl", path=folder / "d4rl.hdf5", root=folder / "cache")
 
-    times = best_times({"raw": raw, "ours": ours}, repeats=5, between=empty)
+    contenders = {"raw": raw, "synced": lambda: (raw(), os.sync()), "ours": ours}
+    times = best_times(contenders, repeats=5, between=empty)
     kind = "gzip, as D4RL's are" if compression else "uncompressed"
-    row = cost(f"convert 1,000,000 rows, {kind}", times["ours"], "h5py, unsynced,", times["raw"], 2)
-    return row if compression else row._replace(target="")
+    for name, label in (("raw", "h5py and an unsynced write"), ("synced", "the same, synced")):
+        yield cost(f"convert 1,000,000 rows, {kind}", times["ours"], label, times[name], 2)
 
 
 def _first_opening(options: dict[str, Any]) -> float:

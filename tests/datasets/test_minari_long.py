@@ -53,14 +53,12 @@ def test_the_short_batch_goes_back_to_the_end(tmp_path, form):
     store_batches(tmp_path, form, [1, 0])
     data = rs.load_dataset("minari", path=tmp_path)
     assert_steps(data, 40_000)
-    assert "unverified_order" not in data.storage.metadata.details
 
 
 @pytest.mark.parametrize("form", ["arrow", "parquet"])
 def test_full_batches_have_no_known_order(tmp_path, form):
     write(tmp_path, form, 70_000)
     store_batches(tmp_path, form, [0, 2, 1])
-    with pytest.warns(UserWarning, match=rf"0/part-0\.{form}.*any order"):
-        data = rs.load_dataset("minari", path=tmp_path)
-    assert_steps(data, 70_000)
-    assert data.storage.metadata.details["unverified_order"] == [f"0/part-0.{form}"]
+    with pytest.raises(rs.CorruptionError, match=rf"0/part-0\.{form}.*any order"):
+        rs.load_dataset("minari", path=tmp_path)
+    assert_steps(rs.load_dataset("minari", path=tmp_path, trust_order=True), 70_000)

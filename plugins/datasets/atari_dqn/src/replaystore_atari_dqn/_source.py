@@ -1,6 +1,5 @@
 """The DQN Replay dataset: dumps of Dopamine's replay buffer on Atari games."""
 
-import difflib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -77,10 +76,7 @@ class AtariDqn(Source):
 
     def _mirrored(self) -> Place:
         if self.dataset_id not in _IDS:
-            near = difflib.get_close_matches(self.dataset_id, _IDS, cutoff=0)
-            raise rs.ConfigError(
-                f"DQN Replay has no {self.dataset_id!r}. The nearest ids are {near}."
-            )
+            raise self.unknown_id()
         if not self.options.mirror:
             raise rs.DatasetNotFoundError(
                 f"{_HOME} is no longer public. Give a copy of it as `mirror`, or the folder of "

@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import quote, unquote, urljoin
 
 from huggingface_hub import constants, get_session
-from huggingface_hub.utils._headers import build_hf_headers
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 import replaystore as rs
 from replaystore_datasets._reading import reading, refuse_stand_in

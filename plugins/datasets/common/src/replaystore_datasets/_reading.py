@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import replaystore as rs
+from replaystore_datasets._urls import without_secrets
 
 _HEAD_BYTES = 256
 
@@ -35,4 +36,4 @@ def reading(name: object) -> Iterator[None]:
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {error!s:.400}"
-        raise rs.CorruptionError(f"Cannot read {name}: {cause}") from error
+        raise rs.CorruptionError(f"Cannot read {without_secrets(str(name))}: {cause}") from error

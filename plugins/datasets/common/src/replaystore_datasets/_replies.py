@@ -1,5 +1,6 @@
 """What an HTTP reply means, whichever client received it."""
 
+import errno
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -36,8 +37,12 @@ class Reply(NamedTuple):
             raise TransientError(problem, self._wait())
         if self.status in (404, 410):
             raise rs.DatasetNotFoundError(f"There is no file {shown}.")
-        advice = " Check the credentials in storage_options, or whether the link has expired."
-        raise rs.StorageError(f"{problem}.{advice * (self.status in (401, 403))}")
+        if self.status not in (401, 403):
+            raise rs.StorageError(f"{problem}.")
+        advice = "Check the credentials in storage_options, or whether the link has expired."
+        refusal = rs.StorageError(f"{problem}. {advice}")
+        refusal.errno = errno.EACCES
+        raise refusal
 
     def _wait(self) -> float:
         after = self.headers.get("Retry-After", "").strip()

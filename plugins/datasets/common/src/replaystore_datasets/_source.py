@@ -1,5 +1,6 @@
 """The base of dataset sources."""
 
+import difflib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -82,6 +83,12 @@ class Source(rs.Component, ABC):
         if self.options.dataset_id is None:
             raise rs.ConfigError(f"{type(self).__name__} needs a dataset_id or a path.")
         return str(self.options.dataset_id)
+
+    def unknown_id(self) -> rs.ConfigError:
+        """The error to raise for an id that does not exist, with the nearest that do."""
+        nearest = difflib.get_close_matches(self.dataset_id, self.dataset_ids(), cutoff=0)
+        hint = f" The nearest are {', '.join(nearest)}." if nearest else ""
+        return rs.ConfigError(f"{type(self).__name__} has no dataset {self.dataset_id!r}.{hint}")
 
     @property
     def given(self) -> Place | None:

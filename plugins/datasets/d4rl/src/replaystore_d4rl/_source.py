@@ -1,6 +1,5 @@
 """The `d4rl` source."""
 
-import difflib
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -30,10 +29,7 @@ class D4rl(Source):
     def shards(self) -> Sequence[rs.Shard]:
         dataset_id = self.options.dataset_id
         if dataset_id is not None and dataset_id not in CATALOGUE:
-            nearest = difflib.get_close_matches(dataset_id.lower(), CATALOGUE, cutoff=0)
-            raise rs.ConfigError(
-                f"D4RL has no dataset {dataset_id!r}. The nearest are {', '.join(nearest)}."
-            )
+            raise self.unknown_id()
         file = self._locate()
         name = Place(file.url).name
         # A file that kept its published name has its dataset's step limit.

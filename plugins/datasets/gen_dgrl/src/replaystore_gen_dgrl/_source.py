@@ -1,6 +1,6 @@
 """Gen-DGRL: Procgen episodes, from "The Generalization Gap in Offline Reinforcement Learning"."""
 
-import difflib
+import errno
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -93,10 +93,7 @@ class GenDgrl(Source):
 
     def _published(self) -> Place:
         if self.dataset_id not in _IDS:
-            near = difflib.get_close_matches(self.dataset_id, _IDS, cutoff=0)
-            raise rs.ConfigError(
-                f"Gen-DGRL has no {self.dataset_id!r}. The nearest ids are {near}."
-            )
+            raise self.unknown_id()
         game, category = self.dataset_id.split("-")
         failures = []
         for layout in _CATEGORIES[category]:
@@ -105,7 +102,7 @@ class GenDgrl(Source):
                 place.file()
             except rs.StorageError as error:
                 # A bucket answers 403 for what it lacks. An outage must not change the choice.
-                if not isinstance(error, rs.DatasetNotFoundError) and "403 Forb" not in str(error):
+                if not isinstance(error, rs.DatasetNotFoundError) and error.errno != errno.EACCES:
                     raise
                 failures.append(str(error))
             else:

@@ -1,7 +1,6 @@
 """Minari's `arrow` and `parquet` formats: a table for each episode, padded to T + 1 rows."""
 
 import json
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -23,7 +22,7 @@ _Opened = tuple[list[int], Iterable[Any]]
 
 
 def read_table(
-    shard: rs.Shard, paths: Mapping[str, Path], infos: bool, details: dict[str, Any]
+    shard: rs.Shard, paths: Mapping[str, Path], infos: bool, trust_order: bool
 ) -> Iterator[Any]:
     spaces, steps = shard.details["spaces"], None
     if "metadata" in paths:
@@ -32,6 +31,11 @@ def read_table(
     with reading(shard.files["data"].url), ExitStack() as stack:
         opener = _parquet if shard.details["format"] == "parquet" else _ipc
         sizes, batches = opener(paths["data"], spaces, stack)
+        if sizes.count(_WRITER_ROWS) > 1 and not trust_order:
+            raise ValueError(
+                f"it has several batches of {_WRITER_ROWS} rows, which Minari may have written in "
+                "any order. trust_order=True takes them as they are stored"
+            )
         total = sum(sizes)
         if total < 2 or steps not in (None, total - 1):
             expected = "at least 2" if steps in (None, 0) else steps + 1
@@ -44,14 +48,6 @@ def read_table(
             carried = batch.slice(len(batch) - 1)
             if len(table) > 1:
                 yield _piece(table, spaces, infos, last=seen == total)
-    if sizes.count(_WRITER_ROWS) > 1:
-        details["unverified_order"] = sorted({*details.get("unverified_order", []), shard.name})
-        warnings.warn(
-            f"{shard.files['data'].url} has several batches of {_WRITER_ROWS} rows. Minari may "
-            "have written them in any order, which the file does not record, so a step that "
-            "joins two of them may have the wrong next observation.",
-            stacklevel=1,
-        )
 
 
 def _in_order(sizes: list[int]) -> list[int]:

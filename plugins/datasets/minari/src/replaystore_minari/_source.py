@@ -21,6 +21,7 @@ class Minari(Source):
 
     class Options(Source.Options):
         infos: bool = True
+        trust_order: bool = False
 
     def dataset_ids(self) -> Sequence[str]:
         root = self.given or self.home(_HOME)
@@ -86,7 +87,7 @@ class Minari(Source):
             return read_hdf5(paths["data"], url, shard.details, self.options.infos, self.details)
         from replaystore_minari._arrow import read_table
 
-        return read_table(shard, paths, self.options.infos, self.details)
+        return read_table(shard, paths, self.options.infos, self.options.trust_order)
 
 
 def _repositories(owner: str, storage_options: Mapping[str, Any]) -> list[str]:

@@ -1,6 +1,5 @@
 """RoboSet's simulated tasks, and any other RoboHive trace."""
 
-import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -52,6 +51,5 @@ class RoboSet(Source):
 
     def _published(self) -> Place:
         if self.dataset_id not in _IDS:
-            near = difflib.get_close_matches(self.dataset_id, _IDS, cutoff=0)
-            raise rs.ConfigError(f"RoboSet has no {self.dataset_id!r}. The nearest ids are {near}.")
+            raise self.unknown_id()
         return self.home(_HOME) / self.dataset_id

@@ -1,6 +1,5 @@
 """V-D4RL: DeepMind Control from pixels."""
 
-import difflib
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -73,8 +72,7 @@ class Vd4rl(datasets.Source):
     def _published(self) -> datasets.Place:
         # The 84px folders are not listed, since the Hub may lack them.
         if self.dataset_id.replace("/84px", "/64px") not in _IDS:
-            near = difflib.get_close_matches(self.dataset_id, _IDS, cutoff=0)
-            raise rs.ConfigError(f"V-D4RL has no {self.dataset_id!r}. The nearest ids are {near}.")
+            raise self.unknown_id()
         return self.home(_HOME) / f"vd4rl/{self.dataset_id}"
 
 
