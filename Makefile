@@ -20,6 +20,7 @@ demo: $(call needs,demo)
 	"$(BIN)/python" examples/dqn_cartpole/train.py $(ARGS)
 
 test: $(call needs,dev)
+	"$(BIN)/python" scripts/fetch_models.py
 	"$(BIN)/python" -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(call needs,dev)

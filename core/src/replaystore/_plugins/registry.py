@@ -28,8 +28,8 @@ _EXTRAS |= {
     ("preprocessor", "reward_to_go"): "datasets",
     ("command", "datasets"): "datasets",
 }
-_SOURCES = ("atari_dqn", "d4rl", "gen_dgrl", "lerobot", "minari", "openx", "roboset", "vd4rl")
-_EXTRAS |= {("dataset", name): name for name in _SOURCES}
+_SOURCES = "atari_dqn d4rl gen_dgrl lerobot llm minari openml openx roboset vd4rl"
+_EXTRAS |= {("dataset", name): name for name in _SOURCES.split()}
 _PROGRAM = "this program"
 _KINDS = ("storage", "sampler", "writer", "checkpointer", "hook", "dataset")
 # Some libraries call sys.exit when they cannot start.

@@ -41,7 +41,7 @@ class Reply(NamedTuple):
             raise rs.StorageError(f"{problem}.")
         advice = "Check the credentials in storage_options, or whether the link has expired."
         refusal = rs.StorageError(f"{problem}. {advice}")
-        refusal.errno = errno.EACCES
+        refusal.errno = errno.EACCES if self.status == 403 else None
         raise refusal
 
     def _wait(self) -> float:
