@@ -11,6 +11,7 @@ import replaystore as rs
 from replaystore_datasets._cache import Current, Entry, digest
 from replaystore_datasets._converting import Batch, Converter
 from replaystore_datasets._downloads import Downloads, local_path
+from replaystore_datasets._identity import code_key
 from replaystore_datasets._preprocessing import run_step, step_key
 from replaystore_datasets._request import Request
 from replaystore_datasets._rows import CachedRows
@@ -47,7 +48,7 @@ def _converted(request: Request, entry: Entry, download: bool | str) -> CachedRo
     if not download and (by_id or (request.place and local_path(request.place) is None)):
         raise _not_cached(request)
     shards = request.shards()
-    inputs = _local_inputs(shards)
+    inputs = _local_inputs(request, shards)
     if not download and inputs is None:
         raise _not_cached(request)
     with entry.locked():
@@ -67,7 +68,7 @@ def _current(entry: Entry, ignore_damage: bool) -> Current | None:
 
 
 def _is_fresh(current: Current, request: Request) -> bool:
-    return current.inputs is None or current.inputs == _local_inputs(request.shards())
+    return current.inputs is None or current.inputs == _local_inputs(request, request.shards())
 
 
 def _not_cached(request: Request) -> Exception:
@@ -77,8 +78,8 @@ def _not_cached(request: Request) -> Exception:
     )
 
 
-def _local_inputs(shards: Sequence[rs.Shard]) -> str | None:
-    """What changes when a file does, or None if any is remote."""
+def _local_inputs(request: Request, shards: Sequence[rs.Shard]) -> str | None:
+    """What changes when a file or its reader does, or None if any file is remote."""
     states = []
     for url in dict.fromkeys(file.url for shard in shards for file in shard.files.values()):
         if (path := local_path(url)) is None:
@@ -89,7 +90,7 @@ def _local_inputs(shards: Sequence[rs.Shard]) -> str | None:
             raise rs.DatasetNotFoundError(f"There is no file {path}.") from None
         # The change time catches a rewrite that keeps the size and restores the other time.
         states.append((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    return digest([states, [shard.model_dump() for shard in shards]])
+    return digest([states, [shard.model_dump() for shard in shards], code_key(request.source)])
 
 
 def _convert(request: Request, shards: Sequence[rs.Shard], force: bool, folder: Path) -> None:

@@ -14,11 +14,16 @@ from tensordict.utils import is_non_tensor
 import replaystore as rs
 from replaystore.formats import build, describe
 from replaystore_datasets._converting import Converter
+from replaystore_datasets._identity import hidden_state
 from replaystore_datasets._images import EncodedImage
 from replaystore_datasets._rows import CachedRows
 from replaystore_datasets._writing import RowWriter
 
 _RECORDS_AT_ONCE = 1024
+
+
+class NothingKeptError(rs.ConfigError):
+    """A pass dropped every row that it was shown."""
 
 
 @runtime_checkable
@@ -61,10 +66,11 @@ def recorded_steps(steps: list[Any]) -> list[Any]:
 def step_key(step: Any) -> tuple[bool, Any]:
     """Whether a step's result may be reused, and what it is filed under.
 
-    Nothing shows what a plain function depends on, so its result never is.
+    Nothing shows what a plain function depends on, so its result never is. Nor is that of a
+    component which takes arguments besides its options.
     """
     name = getattr(step, "__qualname__", f"{type(step).__module__}.{type(step).__qualname__}")
-    if isinstance(step, rs.Component):
+    if isinstance(step, rs.Component) and not hidden_state(step):
         try:
             return True, [name, getattr(step, "version", 1), step.options.model_dump(mode="json")]
         except ValueError:
@@ -89,7 +95,15 @@ def run_step(step: Callable[[Any], Any], rows: CachedRows, folder: Path, durable
             slots = np.arange(start, stop)
             given = builder.rebuild(rows.read(slots, shown), slots.shape)
             result = step(given)
-            tree = ragged.tree = _as_dicts(given if result is None else result)
+            tree = ragged.tree = _as_dicts(result)
+            if not isinstance(tree, dict):  # None could mean either "drop it" or "keep it".
+                raise rs.ConfigError(
+                    f"preprocess= returned {result!r:.80}. Return the episode, its replacement, "
+                    "or episode[:0] to drop it."
+                )
+            # A dropped episode lacks the keys that the pass adds, so must not fix the schema.
+            if not tree or tuple(getattr(result, "batch_size", ()))[:1] == (0,):
+                continue
             for name in sorted(withheld):
                 holder = tree
                 for key in paths[name][:-1]:
@@ -100,6 +114,8 @@ def run_step(step: Callable[[Any], Any], rows: CachedRows, folder: Path, durable
                 raise rs.SchemaError("preprocess= returned an episode whose last row is not done.")
             if len(batch.ends):
                 writer.append(batch)
+        if not writer.rows:
+            raise NothingKeptError(f"preprocess= kept no rows of {rows.metadata.origin}.")
         known = {"source", "dataset_id", "origin", "licence", "details"}
         writer.finish(rows.metadata.model_dump(include=known), durable)
 

@@ -13,6 +13,7 @@ from replaystore.formats import build, describe
 from replaystore_datasets._cache import default_root
 from replaystore_datasets._converting import Converter
 from replaystore_datasets._downloads import local_path, without_secrets
+from replaystore_datasets._identity import state_key
 from replaystore_datasets._preprocessing import build_steps, recorded_steps
 
 _PLACES = ("path", "mirror")
@@ -24,7 +25,9 @@ def _listed(value: Any) -> Any:
 
 def _numbers(value: Any) -> Any:
     if isinstance(value, slice):
-        value = range(value.start or 0, value.stop or 0, value.step or 1)
+        if value.stop is None or min(value.start or 0, value.stop) < 0:
+            raise ValueError("a slice needs a stop, and cannot count from the end")
+        value = range(value.start or 0, value.stop, value.step or 1)
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -100,7 +103,8 @@ class Request:
             own = [shard.model_dump() for shard in self.shards()]
         chosen = {"keys", "episodes", "overrides"}
         common = self.options.model_dump(mode="json", include=chosen, exclude_defaults=True)
-        return [self.name, getattr(self.source, "version", 1), own, common]
+        state = state_key(self.source)
+        return [self.name, getattr(self.source, "version", 1), own, common, *state]
 
     @property
     def label(self) -> str:

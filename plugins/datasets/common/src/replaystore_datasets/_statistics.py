@@ -27,8 +27,10 @@ def column_statistics(rows: CachedRows, name: str) -> Statistics:
     if not is_numeric(fields[name]):
         raise rs.SchemaError(f"{name!r} does not hold real numbers of one shape, so has no mean.")
     twin = name.removeprefix("next/")
-    flag = twin in ("done", "terminated", "truncated")
-    has_blanks = _VALID in fields and twin != name and twin in fields and not flag
+    # keys= may have left out the twin at the root, which otherwise tells states from outcomes.
+    is_state = twin in fields or twin.split("/")[0] in ("observation", "pixels", "state")
+    is_outcome = twin in ("reward", "done", "terminated", "truncated")
+    has_blanks = _VALID in fields and twin != name and is_state and not is_outcome
     count = 0
     mean: Any = np.zeros(fields[name].column_shape)
     squares: Any = np.zeros_like(mean)

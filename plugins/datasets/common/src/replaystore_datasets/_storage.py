@@ -13,6 +13,7 @@ from replaystore_datasets._metadata import Metadata, Model
 from replaystore_datasets._pipeline import cached_rows
 from replaystore_datasets._read_only import ReadOnlyStorage
 from replaystore_datasets._request import DatasetOptions
+from replaystore_datasets._rows import CachedRows
 from replaystore_datasets._statistics import Statistics, column_statistics, is_numeric
 
 Key = str | tuple[str, ...]
@@ -43,7 +44,9 @@ class DatasetStorage(ReadOnlyStorage):
         rows = None
         if seen is not None and download != "force":
             rows = find_rows(seen.fingerprint, Path(seen.folder), self._request.root)
-        self._steps = rows or cached_rows(self._request, download)
+        self._open_steps: CachedRows | None
+        self._open_steps = rows = rows or cached_rows(self._request, download)
+        self._metadata, self._folder = rows.metadata, rows.folder
         if seen is not None:
             self._check_same(seen.fingerprint)
         self._shown = self._view(self._steps)
@@ -55,14 +58,27 @@ class DatasetStorage(ReadOnlyStorage):
         marks = self.ledger.marks if self.closed else self._shown.marks
         return marks[name] if name in marks else super().side_array(name, size, dtype)
 
+    def close(self) -> None:
+        super().close()
+        # Each mapped file holds a descriptor, and the ledger's marks are mapped too.
+        self._open_steps, ledger = None, self.ledger
+        ledger.marks = {name: marks[:0].copy() for name, marks in ledger.marks.items()}
+        ledger.write_id, ledger.episode, ledger.step, ledger.last = ledger.marks.values()
+
+    @property
+    def _steps(self) -> CachedRows:
+        if self._open_steps is None:
+            raise rs.StorageError("This dataset is closed.")
+        return self._open_steps
+
     @property
     def metadata(self) -> Metadata:
-        return self._steps.metadata
+        return self._metadata
 
     @property
     def folder(self) -> Path:
         """Where the rows are cached."""
-        return self._steps.folder
+        return self._folder
 
     @overload
     def statistics(self) -> dict[str, Statistics]: ...

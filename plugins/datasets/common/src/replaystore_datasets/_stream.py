@@ -9,6 +9,7 @@ import pydantic
 
 import replaystore as rs
 from replaystore_datasets._metadata import Metadata
+from replaystore_datasets._preprocessing import NothingKeptError
 from replaystore_datasets._read_only import ReadOnlyStorage
 from replaystore_datasets._request import DatasetOptions
 from replaystore_datasets._windows import Position, Window, Windows
@@ -50,6 +51,7 @@ class StreamStorage(ReadOnlyStorage):
     def _show(self, window: Window) -> None:
         shown, ledger = self._view(window.rows), self.ledger
         self._window, self._shown, self._draws_left = window, shown, shown.length
+        self._metadata = window.rows.metadata
         self.options = self.options.model_copy(update={"start": window.start})
         ledger.reserve(shown.length)
         # Write ids go on counting, so that priorities meant for an earlier window are dropped.
@@ -63,7 +65,7 @@ class StreamStorage(ReadOnlyStorage):
     @property
     def metadata(self) -> Metadata:
         """Its counts and fingerprint are those of the present window."""
-        return self._window.rows.metadata
+        return self._metadata
 
     @property
     def epoch(self) -> int:
@@ -71,8 +73,13 @@ class StreamStorage(ReadOnlyStorage):
         return self._window.start.epoch
 
     def before_draw(self) -> None:
-        if self._draws_left <= 0:
-            self._show(self._read_window(self._window.following))
+        if self._draws_left > 0:
+            return
+        try:
+            self._show(self._read_window(start := self._window.following))
+        except NothingKeptError:
+            self._window = self._window._replace(following=Position(epoch=start.epoch + 1))
+            raise rs.EmptyError("preprocess= kept no rows of the epoch's last window.") from None
 
     def after_draw(self, count: int, ends_window: bool) -> bool:
         self._draws_left = 0 if ends_window else self._draws_left - count
@@ -83,6 +90,7 @@ class StreamStorage(ReadOnlyStorage):
         return facts | {
             "position": self._window.start.model_dump(),
             "draws_left": self._draws_left,
+            "passes": len(self._request.steps),
             "write_id": self.ledger.newest_write_id - len(self),
             **self.options.model_dump(include={"split_trajs", "order_seed"}),
         }
@@ -92,6 +100,12 @@ class StreamStorage(ReadOnlyStorage):
         if "position" not in reference or reference["split_trajs"] != self.options.split_trajs:
             raise rs.ConfigError(
                 "The checkpoint was saved with another streaming= or split_trajs=."
+            )
+        # A function is not recorded, and the window need not show that it is missing.
+        if reference.get("passes") not in (None, len(self._request.steps)):
+            raise rs.ConfigError(
+                "The checkpoint was saved with another preprocess=. To give it to rs.load, pass "
+                "storage={'preprocess': ...}."
             )
         with self.lock:
             before, draws_left, options = self._window, self._draws_left, self.options
@@ -139,4 +153,5 @@ class StreamStorage(ReadOnlyStorage):
 
     def close(self) -> None:
         super().close()
+        vars(self).pop("_window", None)
         self._close_windows()

@@ -1,5 +1,6 @@
 """Transforms of sampled batches of images."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,10 +24,18 @@ class _ImageTransform:
     def __call__(self, batch: Any) -> Any:
         for holder, key in self._places(batch):
             images = torch.as_tensor(holder[key])
-            if images.ndim < 3:
+            if images.ndim < 3 and not images.is_nested:
                 raise rs.SchemaError(f"{key!r} has shape {list(images.shape)}, so is no image.")
-            holder[key] = self._change(images)
+            holder[key] = self._change_each(images) if images.is_nested else self._change(images)
         return batch
+
+    def _change_each(self, images: torch.Tensor) -> torch.Tensor:
+        """Images that differ in size stay nested, unless the change evens them."""
+        changed = [self._change(image) for image in images.unbind()]
+        if len({image.shape for image in changed}) == 1:
+            return torch.stack(changed)
+        with warnings.catch_warnings(action="ignore"):  # torch calls this layout a prototype.
+            return torch.nested.nested_tensor(changed)
 
     def _places(self, batch: Any) -> Iterator[tuple[Any, str]]:
         for *parents, key in self._paths:

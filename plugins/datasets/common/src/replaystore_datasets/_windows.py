@@ -19,7 +19,7 @@ from replaystore_datasets._cache import writing_to
 from replaystore_datasets._converting import Batch
 from replaystore_datasets._downloads import Downloads
 from replaystore_datasets._metadata import Model
-from replaystore_datasets._preprocessing import run_step
+from replaystore_datasets._preprocessing import NothingKeptError, run_step
 from replaystore_datasets._request import Request
 from replaystore_datasets._rows import CachedRows
 from replaystore_datasets._shards import Choice, ShardReader
@@ -65,9 +65,22 @@ class Windows:
                 "episodes= cannot go with streaming for this dataset, which does not say how many "
                 "episodes each file holds."
             )
-        return [*accumulate((shard.episodes or 0 for shard in shards), initial=0)]
+        firsts = [*accumulate((shard.episodes or 0 for shard in shards), initial=0)]
+        if shards[-1].episodes is not None:
+            self._choice.check_total(firsts[-1])
+        return firsts
 
     def at(self, start: Position) -> Window:
+        """The first window from there on in which preprocessing keeps rows, within the epoch."""
+        while True:
+            try:
+                return self._exactly_at(start)
+            except NothingKeptError:
+                if not self._ahead:
+                    raise
+                start = self._ahead[0][0]
+
+    def _exactly_at(self, start: Position) -> Window:
         if self._stream is None or not self._ahead or self._ahead[0][0] != start:
             self._restart()
             self._stream = self._read_from(start)
@@ -75,6 +88,8 @@ class Windows:
         try:
             with writing_to(self._scratch):
                 rows = self._fill(folder, self._stream)
+        except NothingKeptError:
+            raise  # The stream is sound, and can be read on.
         except BaseException:
             self._restart()
             raise
