@@ -10,6 +10,7 @@ import replaystore as rs
 
 if TYPE_CHECKING:
     from replaystore_datasets._archives import load_pickle, tar_members
+    from replaystore_datasets._csv import match_column, open_csv
     from replaystore_datasets._episodes import make_episode
     from replaystore_datasets._images import EncodedImage
     from replaystore_datasets._metadata import Metadata
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from replaystore_datasets._reading import reading
     from replaystore_datasets._source import Source
     from replaystore_datasets._statistics import Statistics
+    from replaystore_datasets._text import open_text
     from replaystore_datasets._transforms import Resize, ToFloatImages
 
 __all__ = [
@@ -31,12 +33,16 @@ __all__ = [
     "ToFloatImages",
     "load_pickle",
     "make_episode",
+    "match_column",
+    "open_csv",
+    "open_text",
     "reading",
     "tar_members",
 ]
 
 _HOMES = {
     "_archives": ["load_pickle", "tar_members"],
+    "_csv": ["match_column", "open_csv"],
     "_episodes": ["make_episode"],
     "_images": ["EncodedImage"],
     "_metadata": ["Metadata"],
@@ -45,6 +51,7 @@ _HOMES = {
     "_reading": ["reading"],
     "_source": ["Source"],
     "_statistics": ["Statistics"],
+    "_text": ["open_text"],
     "_transforms": ["Resize", "ToFloatImages"],
 }
 _ENTRIES = [

@@ -1,0 +1,58 @@
+"""Opens text files as editors and spreadsheets save them."""
+
+import codecs
+import io
+import os
+from typing import Any, TextIO
+
+import replaystore as rs
+
+# UTF-32 comes first, since its little-endian mark starts with UTF-16's.
+_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    "utf-8-sig": (codecs.BOM_UTF8,),
+}
+
+
+def open_text(path: str | os.PathLike[str], encoding: str | None = None) -> TextIO:
+    """Open a file whose lines then end in "\\n". A byte-order mark overrules `encoding` (UTF-8)."""
+    with open(path, "rb") as file:
+        head = file.read(64)
+    marked = next((name for name, marks in _MARKS.items() if head.startswith(marks)), None)
+    if not marked and not encoding and b"\0" in head:
+        raise rs.CorruptionError(
+            f"{path} is not UTF-8 text: it holds zero bytes. Unpack it or save it as UTF-8, or "
+            "name its encoding, such as encoding='utf-16-le'."
+        )
+    chosen = marked or encoding or "utf-8"
+    try:
+        "a".encode(chosen)
+    except LookupError:
+        raise rs.ConfigError(f"There is no text encoding called {encoding!r}.") from None
+    return _Text(open(path, "rb"), chosen)
+
+
+class _Text(io.TextIOWrapper):
+    """Says which line cannot be decoded. Iteration goes through `readline`."""
+
+    def read(self, size: int | None = -1, /) -> str:
+        try:
+            return super().read(size)
+        except UnicodeError:
+            raise self._undecodable() from None
+
+    def readline(self, size: int = -1, /) -> Any:
+        try:
+            return super().readline(size)
+        except UnicodeError:
+            raise self._undecodable() from None
+
+    def _undecodable(self) -> rs.CorruptionError:
+        # Decoding runs ahead of the reader, so the line takes a second pass to find.
+        with open(self.name, encoding=self.encoding, errors="replace") as file:
+            line = next((n for n, text in enumerate(file, 1) if "\ufffd" in text), 1)
+        return rs.CorruptionError(
+            f"{self.name}, line {line}: this is not {self.encoding.removesuffix('-sig').upper()}. "
+            "Save the file as UTF-8, or name its encoding, such as encoding='cp1252'."
+        )
