@@ -20,7 +20,7 @@ def open_text(path: str | os.PathLike[str], encoding: str | None = None) -> Text
     with open(path, "rb") as file:
         head = file.read(64)
     marked = next((name for name, marks in _MARKS.items() if head.startswith(marks)), None)
-    if not marked and not encoding and b"\0" in head:
+    if not marked and not encoding and head.count(0) > 1:
         raise rs.CorruptionError(
             f"{path} is not UTF-8 text: it holds zero bytes. Unpack it or save it as UTF-8, or "
             "name its encoding, such as encoding='utf-16-le'."
@@ -42,9 +42,9 @@ class _Text(io.TextIOWrapper):
         except UnicodeError:
             raise self._undecodable() from None
 
-    def readline(self, size: int = -1, /) -> Any:
+    def readline(self, size: int | None = -1, /) -> Any:
         try:
-            return super().readline(size)
+            return super().readline(-1 if size is None else size)
         except UnicodeError:
             raise self._undecodable() from None
 

@@ -1,0 +1,137 @@
+"""OpenML's REST API. Its errors are in the bodies of 412 replies, which `Place.read` hides."""
+
+import base64
+import gzip
+import json
+import logging
+import time
+import zlib
+from collections.abc import Mapping
+from http.client import HTTPException
+from typing import Any
+from urllib.error import HTTPError
+from urllib.parse import unquote, urlsplit
+from urllib.request import Request, urlopen
+
+import replaystore as rs
+from replaystore_datasets import Place
+
+_TIMEOUT = 30
+_PAUSES = (0.5, 1, 2, 4, 8)
+_BUSY, _UNKNOWN_ID, _NO_ACCESS, _NO_RESULTS = 107, 111, 112, 372
+_NO_FEATURES = (271, 272, 273, 274)
+
+_log = logging.getLogger("replaystore")
+
+
+def is_web(url: Any) -> bool:
+    return isinstance(url, str) and url.lower().startswith(("http://", "https://"))
+
+
+def listed(value: Any) -> list[Any]:
+    """The API writes a list of one as the bare value."""
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+class Api:
+    def __init__(self, base: Place, storage_options: Mapping[str, Any]) -> None:
+        self._base, self._headers = base, dict(storage_options.get("headers") or {})
+
+    def _get(self, url: str, limit: int | None = None) -> tuple[int, bytes]:
+        parts = urlsplit(url)
+        login, _, host = parts.netloc.rpartition("@")
+        request = Request(parts._replace(netloc=host).geturl())
+        headers = dict(self._headers)
+        if login:
+            headers["Authorization"] = f"Basic {base64.b64encode(unquote(login).encode()).decode()}"
+        for name, value in headers.items():
+            request.add_unredirected_header(name, value)
+        try:
+            reply = urlopen(request, timeout=_TIMEOUT)
+        except HTTPError as error:
+            reply = error
+        with reply:
+            return reply.status, reply.read(limit)
+
+    def _call(self, path: str, key: str, absent: tuple[int, ...]) -> dict[str, Any] | None:
+        """What the reply holds under `key`, or None for one of the error codes in `absent`."""
+        place = self._base / path
+        for pause in (*_PAUSES, None):
+            try:
+                status, body = self._get(place.url)
+            except (OSError, HTTPException) as error:
+                problem = f"{type(error).__name__}: {error}".replace(urlsplit(place.url).query, "")
+            else:
+                reply = _parsed(body)
+                if status == 200 and isinstance(reply.get(key), dict):
+                    return dict(reply[key])
+                code, message = _error(reply)
+                if code in absent:
+                    return None
+                problem = f"error {code}, {message}" if code else f"the server answered {status}"
+                if code != _BUSY and status not in (408, 429) and status < 500:
+                    raise _refusal(f"Cannot read {place}: {problem}", status, code)
+            if pause is not None:
+                time.sleep(pause)
+        raise rs.StorageError(
+            f"Cannot read {place}: {problem}. Gave up after {len(_PAUSES) + 1} tries. "
+            "Check the network, try later, or use a mirror or a local copy."
+        )
+
+    def find(self, name: str, version: int | None) -> int | None:
+        """The id of that version, or else of the oldest active one."""
+        query = f"data/list/data_name/{name.lower()}/limit/2"
+        exact = f"data_version/{version}"
+        for which in (exact, f"{exact}/status/deactivated") if version else ("status/active",):
+            reply = self._call(f"{query}/{which}", "data", (_NO_RESULTS,)) or {}
+            if found := sorted(listed(reply.get("dataset")), key=lambda one: int(one["version"])):
+                if len(found) > 1 and not version:
+                    _log.warning(
+                        "OpenML has several versions of %r. Using version=%s.",
+                        name,
+                        found[0]["version"],
+                    )
+                return int(found[0]["did"])
+        return None
+
+    def description(self, number: int) -> dict[str, Any] | None:
+        found = self._call(f"data/{number}", "data_set_description", (_UNKNOWN_ID,))
+        if found and (status := found.get("status", "active")) != "active":
+            _log.warning("OpenML's dataset %s is %s, and may have faults.", number, status)
+        return found
+
+    def features(self, number: int) -> list[dict[str, Any]]:
+        """There are none for a dataset that the server has not processed."""
+        reply = self._call(f"data/features/{number}", "data_features", _NO_FEATURES) or {}
+        return listed(reply.get("feature"))
+
+    def serves_parquet(self, url: str) -> bool:
+        """Descriptions name hosts that are gone, or that answer with a web page."""
+        try:
+            return self._get(url, 4) == (200, b"PAR1")
+        except (OSError, HTTPException, ValueError):
+            return False
+
+
+def _parsed(body: bytes) -> dict[str, Any]:
+    try:
+        reply = json.loads(gzip.decompress(body) if body.startswith(b"\x1f\x8b") else body)
+    except (ValueError, OSError, EOFError, zlib.error):
+        return {}
+    return reply if isinstance(reply, dict) else {}
+
+
+def _error(reply: dict[str, Any]) -> tuple[int | None, str]:
+    error = reply.get("error")
+    if not isinstance(error, dict) or not str(error.get("code")).isdecimal():
+        return None, ""
+    return int(error["code"]), f"{error.get('message')!s:.200}"
+
+
+def _refusal(problem: str, status: int, code: int | None) -> rs.StorageError:
+    if code == _NO_ACCESS:
+        return rs.StorageError(f"{problem}. The dataset is private: download it, and pass path=.")
+    if code or status in (401, 403):
+        return rs.StorageError(f"{problem}.")
+    kind = rs.CorruptionError if status == 200 else rs.StorageError
+    return kind(f"{problem}, but not as OpenML does. Its API's address ends in /api/v1/json.")

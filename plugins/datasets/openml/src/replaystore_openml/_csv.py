@@ -1,0 +1,139 @@
+"""Finds which columns of a CSV file hold numbers, and how those are written."""
+
+import unicodedata
+from collections.abc import Container, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+import replaystore as rs
+from replaystore_datasets import open_csv
+from replaystore_openml._tables import PLAIN, Block, blanked, first, matches, text_blocks
+
+_BLANK = r"\??"
+# These are missing only among numbers. In a column of text, "NA" may be Namibia.
+_NO_NUMBER = rf"{_BLANK}|na|n/a|#n/a|nan|null|none"
+_WITH_MARK = {".": PLAIN, ",": PLAIN.replace(r"\.", ",")}
+_GROUPED = {
+    ".": r"[-+]?[1-9]\d{0,2}([,'\x{2019}\pZ]\d{3})+(\.\d*)?",
+    ",": r"[-+]?[1-9]\d{0,2}([.'\x{2019}\pZ]\d{3})+(,\d*)?",
+}
+_EITHER = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
+# Amounts, percentages, dates and times, none of which may pass for categories unnoticed.
+_LIKE_A_NUMBER = (
+    r"[-+(='\"\p{Sc}\pZ.,]*\p{Nd}[-+.,:/'\x{2019}\pZ\p{Nd}]*(e[-+]?\d+)?[-)\"%\p{Sc}\pZ]*"
+    r"|\d{4}-\d\d-\d\dT.*|[-+]?(inf|infinity)"
+)
+_WITH_UNIT = r"[-+]?\d[\d.,]*\pZ\PZ+"
+
+
+class _Cell(NamedTuple):
+    line: int
+    column: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"line {self.line}: {self.text!r:.60} in {self.column!r}"
+
+
+def _find(block: Block, name: str, flags: Any) -> _Cell | None:
+    row = first(flags)
+    return None if row is None else _Cell(block.places[row], name, block.columns[name][row].as_py())
+
+
+def _numerals(cells: Any) -> Any:
+    signed = pc.replace_substring(cells, "\N{MINUS SIGN}", "-")
+    return blanked(signed, matches(cells, _NO_NUMBER))
+
+
+def _labels(cells: Any) -> Any:
+    """An accent may be stored with its letter or after it. Arrow's own NFC does not join them."""
+    coded = blanked(cells, matches(cells, _BLANK)).dictionary_encode()
+    names = [unicodedata.normalize("NFC", name) for name in coded.dictionary.to_pylist()]
+    return pa.array(names, pa.string()).take(coded.indices)
+
+
+class CsvTable:
+    unit = "line"
+
+    def __init__(self, path: Path, expect: Sequence[str], options: Any) -> None:
+        self._path, self._decimal = path, options.decimal
+        self._how = {"expect": expect, "delimiter": options.delimiter, "encoding": options.encoding}
+        with open_csv(path, **self._how) as table:
+            self._all, self._delimiter = table.names, table.delimiter
+        # pandas and R write their row index under no name.
+        self.names = self._all[1:] if not self._all[0] else self._all
+        self._chosen: dict[str, Any] = {}
+        self._mark: str | None = None
+
+    def _text(self, names: Sequence[str]) -> Iterator[Block]:
+        with open_csv(self._path, **self._how) as table:
+            for lines, columns in text_blocks(table, self._all, names):
+                yield Block(lines, {n: pc.utf8_trim_whitespace(c) for n, c in columns.items()})
+
+    def select(self, names: Sequence[str], categorical: Container[str]) -> Mapping[str, Any]:
+        numbers: dict[str, _Cell] = {}
+        words: dict[str, _Cell] = {}
+        marks: dict[str, _Cell] = {}
+        prose: dict[str, _Cell] = {}
+        for block in self._text([name for name in names if name not in categorical]):
+            for name, text in block.columns.items():
+                cells = _numerals(text)
+                numeric = matches(cells, _LIKE_A_NUMBER)
+                wordy = pc.invert(numeric)
+                unitless = pc.and_not(wordy, matches(cells, _WITH_UNIT))
+                for seen, flags in ((numbers, numeric), (words, wordy), (prose, unitless)):
+                    if name not in seen and (cell := _find(block, name, flags)):
+                        seen[name] = cell
+                for mark in _WITH_MARK.keys() - marks.keys():
+                    marked = pc.and_(
+                        pc.match_substring(cells, mark), matches(cells, _WITH_MARK[mark])
+                    )
+                    if cell := _find(block, name, pc.and_not(marked, matches(cells, _EITHER))):
+                        marks[mark] = cell
+        if mixed := next((name for name in words if name in numbers), None):
+            raise rs.CorruptionError(
+                f"{self._path}, {words[mixed]} is text, but line {numbers[mixed].line} has the "
+                f"number {numbers[mixed].text!r:.60}. Mend the cell, or name the column in "
+                "categorical= or ignore=."
+            )
+        if len(marks) > 1 and not self._decimal:
+            raise rs.CorruptionError(
+                f"{self._path}, {marks[',']} has a decimal comma, but {marks['.']} has a point. "
+                "Write all numbers one way."
+            )
+        usual = "." if self._delimiter == "," else None
+        self._mark = self._decimal or next(iter(marks), usual)
+        # A column that is all like "12 kg" counts as numbers, and is refused when it is read.
+        self._chosen = {n: [] if n in prose or n in categorical else None for n in names}
+        return self._chosen
+
+    def blocks(self) -> Iterator[Block]:
+        for block in self._text(list(self._chosen)):
+            for name, categories in self._chosen.items():
+                if categories is None:
+                    block.columns[name] = self._numbers(block, name)
+                else:
+                    block.columns[name] = _labels(block.columns[name])
+            yield block
+
+    def _numbers(self, block: Block, name: str) -> Any:
+        cells, mark = _numerals(block.columns[name]), self._mark or "."
+        valid = matches(cells, _WITH_MARK[mark])
+        if self._decimal:
+            valid = pc.or_(valid, matches(cells, _GROUPED[mark]))
+        elif not self._mark:
+            valid = pc.and_not(valid, matches(cells, _EITHER))
+        if cell := _find(block, name, pc.invert(valid)):
+            grouped = matches(pa.array([cell.text]), "|".join(_GROUPED.values()))[0].as_py()
+            raise rs.CorruptionError(
+                f"{self._path}, {cell} may have a mark for thousands. Say which mark is the "
+                "decimal one, with decimal='.' or decimal=','."
+                if grouped and not self._decimal
+                else f"{self._path}, {cell} is not a plain number. Write it as one, or name the "
+                "column in categorical= or ignore=."
+            )
+        bare = pc.replace_substring_regex(cells, rf"[^-+\w{mark}]", "") if self._decimal else cells
+        return pc.replace_substring(bare, ",", ".").cast(pa.float64())
