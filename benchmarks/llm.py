@@ -1,0 +1,87 @@
+"""The token cache's size, and the speed of padded batches, on text as long as TL;DR's."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torchrl.data.llm as peer
+from tensordict import TensorDict
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+import replaystore as rs
+from benchmarks.harness import Row, best_times, speedup, verdict
+from replaystore_llm import PromptData, get_dataloader
+
+ROWS, BLOCK, WORDS = 10_000, 550, 50_256
+
+
+def run() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as name:
+        folder, tokenizer = Path(name), _tokenizer()
+        _write_prompts(path := folder / "train.jsonl")
+        where: dict[str, Any] = {"root_dir": folder, "from_disk": True, "tokenizer": tokenizer}
+        whole = PromptData.from_dataset("train", path, BLOCK, **where)
+        theirs = _padded_cache(whole, folder / "torchrl")
+        options = {"path": path, "root": folder, "tokenizer": tokenizer, "max_length": BLOCK}
+        data: Any = rs.load_dataset("llm", **options)
+        own = data.storage.metadata.details["tokens"] * 2
+        size, padded = _size(data.storage.folder), _size(folder / "torchrl")
+        yield Row(
+            f"cache {ROWS:,} prompts, whose tokens take {own / 1e6:.2f} MB",
+            f"{size / 1e6:.2f} MB",
+            f"TorchRL {padded / 1e6:.1f} MB",
+            f"{padded / size:.1f}x",
+            verdict(f"{size / own - 1:.1%} over the tokens, at most 10%", size <= 1.1 * own),
+        )
+        for batch in (4, 16, 64, 256):
+            loaders = {
+                "ours": get_dataloader(batch, BLOCK, PromptData, "cpu", path, **where),
+                "TorchRL": peer.get_dataloader(batch, BLOCK, theirs, "cpu"),
+            }
+            calls = {key: loader.__next__ for key, loader in loaders.items()}
+            times = best_times(calls | {"source": partial(data.sample, batch)}, 20, 40)
+            work = f"`get_dataloader`, {batch} rows of {BLOCK}"
+            yield speedup(work, times["ours"], "TorchRL", times["TorchRL"], 1)
+            work = f"`load_dataset`, {batch} rows padded to the longest"
+            yield speedup(work, times["source"], "TorchRL", times["TorchRL"], 1)
+
+
+def _tokenizer() -> Any:
+    """One token a word, with as many ids as GPT-2 has."""
+    backend = Tokenizer(models.WordLevel({str(n): n for n in range(WORDS)} | {"<eos>": WORDS}, "0"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>")
+
+
+def _write_prompts(path: Path) -> None:
+    rng = np.random.default_rng(0)
+
+    def text(least: int, most: int) -> str:
+        return " ".join(map(str, rng.integers(WORDS, size=rng.integers(least, most)))) + " "
+
+    rows = ({"prompt": text(150, 500), "label": text(20, 48)} for _ in range(ROWS))
+    path.write_text("\n".join(map(json.dumps, rows)))
+
+
+def _padded_cache(whole: Any, folder: Path) -> Any:
+    """TorchRL's own cache and container for these rows, made without Hugging Face `datasets`."""
+    keys = ("input_ids", "attention_mask", "prompt_rindex")
+    columns = TensorDict({key: whole.get(key).clone() for key in keys}, [ROWS])
+    peer.TokenizedDatasetLoader.dataset_to_tensordict(columns, folder, prefix="train")
+
+    class Cached:
+        @staticmethod
+        def from_dataset(**_: Any) -> Any:
+            rows = TensorDict.load_memmap(folder / "train")
+            return peer.PromptData(**rows, labels=rows["input_ids"], batch_size=rows.shape)
+
+    return Cached
+
+
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

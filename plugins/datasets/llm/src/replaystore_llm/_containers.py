@@ -1,0 +1,124 @@
+"""Tensorclasses for batches of prompts and of preference pairs."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorClass, TensorDict
+
+import replaystore as rs
+from replaystore_llm._loaders import PROMPT_OPTIONS, open_tokens, prompt_fields
+from replaystore_llm._source import COMPARISONS, PRESETS, TLDR
+
+
+class PromptData(TensorClass):  # type: ignore[misc]
+    """Prompts with their answers, padded on the right. `input_ids[:prompt_rindex]` is a prompt."""
+
+    input_ids: torch.Tensor
+    attention_mask: torch.Tensor
+    prompt_rindex: torch.Tensor
+    labels: torch.Tensor | None = None
+    logits: torch.Tensor | None = None
+    loss: torch.Tensor | None = None
+
+    def mask_label(self, pad_token_id: int | None = None) -> "PromptData":
+        """The prompts alone. By default they are padded as the batch is or, if it is not, by 0."""
+        ids, real = self.input_ids, self.attention_mask.bool()
+        if pad_token_id is None:
+            pad_token_id = 0 if real.all() else int(ids[~real][0])
+        places = torch.arange(ids.shape[-1], device=ids.device)
+        in_prompt = real & (places < self.prompt_rindex[..., None])
+        return type(self)(
+            input_ids=ids.masked_fill(~in_prompt, pad_token_id),
+            attention_mask=in_prompt.long(),
+            prompt_rindex=self.prompt_rindex,
+            loss=self.loss,
+            batch_size=self.batch_size,
+            device=self.device,
+        )
+
+    @classmethod
+    def from_dataset(
+        cls,
+        split: str,
+        dataset_name: Any = None,
+        max_length: int = 550,
+        root_dir: Any = None,
+        from_disk: bool = False,
+        num_workers: int | None = None,
+        **options: Any,
+    ) -> Any:
+        """A whole split, padded in memory, less its over-long rows. `options` go to the source."""
+        return _whole(cls._open(split, dataset_name, max_length, root_dir, from_disk, options))
+
+    @classmethod
+    def _open(cls, split: str, name: Any, *rest: Any) -> rs.ReplayBuffer:
+        *where, options = rest
+        data = open_tokens(split, name or TLDR, *where, **PROMPT_OPTIONS | options)
+        return _first(data, cls._of_batch)
+
+    @classmethod
+    def _of_batch(cls, batch: Any) -> Any:
+        return _filled(cls, prompt_fields(batch), batch)
+
+
+class RewardData(TensorClass):  # type: ignore[misc]
+    """What a reward model takes, and what it gives."""
+
+    input_ids: torch.Tensor
+    attention_mask: torch.Tensor
+    rewards: torch.Tensor | None = None
+    end_scores: torch.Tensor | None = None
+
+
+class PairwiseDataset(TensorClass):  # type: ignore[misc]
+    """The chosen and the rejected answer to each prompt."""
+
+    chosen_data: RewardData
+    rejected_data: RewardData
+
+    @classmethod
+    def from_dataset(
+        cls,
+        split: str,
+        dataset_name: Any = None,
+        max_length: int = 550,
+        root_dir: Any = None,
+        from_disk: bool = False,
+        num_workers: int | None = None,
+        **options: Any,
+    ) -> Any:
+        """A whole split, padded in memory, and filtered as the TL;DR comparisons are."""
+        return _whole(cls._open(split, dataset_name, max_length, root_dir, from_disk, options))
+
+    @classmethod
+    def _open(cls, split: str, name: Any, *rest: Any) -> rs.ReplayBuffer:
+        *where, options = rest
+        # Cutting the end could leave the two sides equal.
+        defaults = PRESETS[COMPARISONS] | {"kind": "preference", "overlong": "drop"}
+        data = open_tokens(split, name or COMPARISONS, *where, **defaults | options)
+        return _first(data, cls._of_batch)
+
+    @classmethod
+    def _of_batch(cls, batch: Any) -> Any:
+        keys = ("input_ids", "attention_mask")
+        sides = {
+            f"{side}_data": _filled(RewardData, {key: batch[side, key] for key in keys}, batch)
+            for side in ("chosen", "rejected")
+        }
+        return _filled(cls, sides, batch)
+
+
+def _filled(cls: Any, fields: dict[str, Any], batch: Any) -> Any:
+    # The constructor would check what is already known, at more than the cost of the batch.
+    checked = TensorDict._new_unsafe(fields, batch.batch_size, nested=False)
+    return cls._from_tensordict(checked)
+
+
+def _first(data: rs.ReplayBuffer, transform: Any) -> rs.ReplayBuffer:
+    data.transforms.insert(0, transform)
+    return data
+
+
+def _whole(data: rs.ReplayBuffer) -> Any:
+    with data:
+        return data.apply_transforms(data[:])

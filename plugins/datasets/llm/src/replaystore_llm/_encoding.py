@@ -1,0 +1,111 @@
+"""Turns standard rows into ragged tokens, with what the labels need."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import replaystore as rs
+from replaystore_llm._formats import BadRecord, Row
+from replaystore_llm._templates import encode_chat
+from replaystore_llm._tokenizers import TextEncoder, common_length, token_dtype
+
+
+class RowEncoder:
+    """A sequence has `tokens`, and `prompt_length` or else the `spans` that the assistant wrote."""
+
+    def __init__(self, tokenizer: Any, options: Any) -> None:
+        self._tokenizer, self._options = tokenizer, options
+        self._text, self.dtype = TextEncoder(tokenizer), token_dtype(tokenizer)
+
+    def sequences(self, rows: Sequence[Row], places: Sequence[str], answer: str) -> list[Row]:
+        if "tools" not in rows[0]:
+            return self._of_text(rows, answer)
+        sequences = []
+        for row, place in zip(rows, places, strict=True):
+            try:
+                sequences.append(self._of_chat(row, answer))
+            except rs.ConfigError as error:
+                raise rs.ConfigError(f"{place}: {error}") from error
+        return sequences
+
+    def _of_text(self, rows: Sequence[Row], answer: str) -> list[Row]:
+        options, first = self._options, rows[0]
+        if "completions" in first:
+            end = options.step_separator
+            texts = [[row["prompt"], *(step + end for step in row["completions"])] for row in rows]
+        else:
+            texts = [[row.get("prompt", ""), row.get(answer, row.get("text", ""))] for row in rows]
+        close = options.add_eos and (answer in first or "text" in first)
+        sequences = []
+        for row, (ids, ends) in zip(rows, self._text.encode(texts, close), strict=True):
+            sequence: Row = {"tokens": ids, "prompt_length": ends[0]}
+            if "completions" in row:
+                # A token that runs on into the next step still ends this one, if no other does.
+                lasts = np.maximum(np.array(ends[1:]) - 1, ends[:-1])
+                sequence["steps"] = np.stack([lasts, row["labels"]], 1).astype(np.int32)
+            sequences.append(sequence)
+        return sequences
+
+    def _of_chat(self, row: Row, answer: str) -> Row:
+        def encode(messages: list[Row], opens_reply: bool) -> tuple[list[int], list[bool]]:
+            return encode_chat(
+                self._tokenizer,
+                messages,
+                template=self._options.chat_template,
+                tools=row["tools"],
+                add_generation_prompt=opens_reply,
+            )
+
+        prompt, reply = row.get("prompt", []), row.get(answer, row.get("messages"))
+        start = encode(prompt, prompt[-1]["role"] != "assistant")[0] if prompt else []
+        if reply is None:
+            return {"tokens": start, "prompt_length": len(start)}
+        ids, is_assistant = encode(prompt + reply, False)
+        labelled = np.array([False, *is_assistant, False])
+        labelled[: common_length(start, ids) + 1] = False
+        return {"tokens": ids, "spans": np.flatnonzero(np.diff(labelled)).reshape(-1, 2)}
+
+    def fit(self, sequences: Sequence[Row], counts: Counter[str]) -> bool:
+        """Bring a row's sequences within the limit, and say whether the row stays."""
+        limit, policy = self._options.max_length, self._options.overlong
+        longest = max(len(sequence["tokens"]) for sequence in sequences)
+        if limit is not None and longest > limit:
+            if policy == "error":
+                raise BadRecord(f"it has {longest} tokens, and max_length is {limit}")
+            if policy == "drop":
+                counts["dropped"] += 1
+                return False
+            counts["cut"] += 1
+            for sequence in sequences:
+                # A pair loses the same start, so that both answers still follow one prompt.
+                self._cut(sequence, longest - limit if policy == "cut_start" else 0, limit)
+        for sequence in sequences:
+            sequence["tokens"] = np.array(sequence["tokens"], self.dtype)
+            counts["tokens"] += len(sequence["tokens"])
+        counts["unlabelled"] += not all(map(_has_labels, sequences))
+        return True
+
+    def _cut(self, sequence: Row, skipped: int, limit: int) -> None:
+        ids, opening = sequence["tokens"], self._text.opening[: limit - 1]
+        kept = len(opening) if ids[: len(opening)] == opening else 0
+        sequence["tokens"] = ids = (ids[:kept] + ids[kept + skipped :])[:limit]
+
+        def moved(place: Any) -> Any:
+            return np.clip(place - skipped, np.minimum(place, kept), len(ids))
+
+        if "prompt_length" in sequence:
+            sequence["prompt_length"] = int(moved(sequence["prompt_length"]))
+        if "spans" in sequence:
+            spans = moved(sequence["spans"])
+            sequence["spans"] = spans[spans[:, 0] < spans[:, 1]]
+        if "steps" in sequence:
+            steps = sequence["steps"] - [skipped, 0]
+            sequence["steps"] = steps[(steps[:, 0] >= kept) & (steps[:, 0] < len(ids))]
+
+
+def _has_labels(sequence: Row) -> bool:
+    if "spans" in sequence:
+        return bool(len(sequence["spans"]))
+    return bool(sequence["prompt_length"] < len(sequence["tokens"]))

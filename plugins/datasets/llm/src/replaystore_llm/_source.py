@@ -1,0 +1,237 @@
+"""The `llm` source: text, prompts, preferences and chats, as they are or as tokens."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+import pydantic
+
+import replaystore as rs
+from replaystore_datasets import Place, Source
+from replaystore_llm._encoding import RowEncoder
+from replaystore_llm._files import Records, read_records
+from replaystore_llm._formats import BadRecord, Column, Kind, Layout, Row
+from replaystore_llm._padding import PadTokens
+from replaystore_llm._splits import split_files
+from replaystore_llm._templates import find_template
+from replaystore_llm._tokenizers import content_digest, load_tokenizer, padding_id
+
+TLDR, COMPARISONS = "CarperAI/openai_summarize_tldr", "CarperAI/openai_summarize_comparisons"
+PRESETS: dict[str, dict[str, Any]] = {
+    TLDR: {},
+    COMPARISONS: {"separator": "\n", "min_words": 5, "drop_ties": True},
+}
+_ROWS_AT_ONCE = 256
+_PADDING = {"padding", "padding_side", "pad_to_multiple_of"}
+_FOR_TOKENS = {"max_length", "overlong", "chat_template", "add_eos", "step_separator", *_PADDING}
+_MADE = {"tokens", "prompt_length", "spans", "steps", "chosen", "rejected", "label", "labels"}
+_MADE |= {"input_ids", "attention_mask", "step_labels"}
+
+Names = Annotated[list[str], pydantic.BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+
+
+class Llm(Source):
+    """Each row is a record. With a tokenizer, sampling pads its tokens and makes the labels."""
+
+    class Options(Source.Options):
+        split: str | None = None
+        files: Names = pydantic.Field(default_factory=list)
+        encoding: str | None = None
+        delimiter: str | None = None
+        kind: Kind | None = None
+        columns: dict[Column, str] = pydantic.Field(default_factory=dict)
+        keep: Names = pydantic.Field(default_factory=list)
+        separator: str = ""
+        min_words: Annotated[int, pydantic.Field(ge=0)] = 0
+        drop_ties: bool = False
+        tokenizer: Any = pydantic.Field(default=None, repr=False)
+        chat_template: str | None = None
+        add_eos: bool = True
+        step_separator: str = "\n"
+        max_length: rs.Count | None = None
+        overlong: Literal["cut", "cut_start", "drop", "error"] = "cut"
+        padding: Literal["longest", "max_length"] = "longest"
+        padding_side: Literal["right", "left"] = "right"
+        pad_to_multiple_of: rs.Count = 1
+
+        @pydantic.model_validator(mode="before")
+        @classmethod
+        def _with_preset(cls, given: dict[str, Any]) -> dict[str, Any]:
+            return PRESETS.get(str(given.get("dataset_id")), {}) | given
+
+        @pydantic.field_validator("tokenizer")
+        @classmethod
+        def _name_folder_or_object(cls, given: Any) -> Any:
+            if isinstance(given, str | os.PathLike):
+                path = os.path.expanduser(given)
+                is_folder = not isinstance(given, str) or os.path.isdir(path)
+                return os.path.abspath(path) if is_folder else path
+            if given is not None and not (callable(given) and hasattr(given, "get_vocab")):
+                raise ValueError("expected a name, a folder or a tokenizer from transformers")
+            return given
+
+        @pydantic.model_validator(mode="after")
+        def _nothing_is_ignored(self) -> Self:
+            changed = {
+                n for n in _FOR_TOKENS if getattr(self, n) != type(self).model_fields[n].default
+            }
+            if changed and self.tokenizer is None:
+                raise ValueError(f"{min(changed)}= needs tokenizer=")
+            if (needy := changed & {"overlong", "padding"}) and self.max_length is None:
+                raise ValueError(f"{min(needy)}= needs max_length=")
+            return self
+
+    sampling_options = frozenset(_PADDING)
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._layout = Layout(self.options.kind, self.options.columns, self.options.keep)
+        self._counts: dict[str, Counter[str]] = {}
+        self._fields: dict[Any, Any] = {}
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return load_tokenizer(self.options.tokenizer)
+
+    @cached_property
+    def _encoder(self) -> RowEncoder:
+        return RowEncoder(self._tokenizer, self.options)
+
+    def dataset_ids(self) -> Sequence[str]:
+        return list(PRESETS)
+
+    def cache_key(self) -> Any:
+        ignored = {"storage_options", "tokenizer", *self.sampling_options}
+        key = self.options.model_dump(mode="json", exclude=ignored, exclude_defaults=True)
+        if self._tokenizer is not None:
+            key["tokenizer"] = content_digest(self._tokenizer)
+            find = partial(find_template, self._tokenizer, self.options.chat_template)
+            # A tokenizer may have another template for rows with tools.
+            key["chat_template"] = [find(None).text, find([]).text]
+        return key
+
+    def transforms(self) -> Sequence[Callable[[Any], Any]]:
+        if self._tokenizer is None:
+            return ()
+        options = self.options
+        width = options.max_length if options.padding == "max_length" else None
+        left = options.padding_side == "left"
+        return [PadTokens(padding_id(self._tokenizer), left, width, options.pad_to_multiple_of)]
+
+    def schema(self) -> Mapping[Any, Any]:
+        return self._fields
+
+    def shards(self) -> Sequence[rs.Shard]:
+        if self.given is None and not re.fullmatch(r"[\w.-]+/[\w.-]+(@.+)?", self.dataset_id):
+            raise rs.ConfigError(
+                f"{self.unknown_id()} An id is owner/name on the Hub; a local file goes in path=."
+            )
+        place = self.given or self.home(f"hf://datasets/{self.dataset_id}")
+        files = split_files(place, self.options.split, self.options.files)
+        return [rs.Shard(name=name, files={"data": file}) for name, file in files.items()]
+
+    def records(self, shard: rs.Shard, path: Path, wanted: Sequence[str] | None) -> Records:
+        name = str(Place(shard.files["data"].url))
+        text_options = self.options.model_dump(include={"encoding", "delimiter"})
+        for place, record in read_records(path, name, wanted, **text_options):
+            yield f"{name}, {place}", record
+
+    def episodes(self, shard: rs.Shard, paths: Mapping[str, Path]) -> Iterator[Any]:
+        counts = self._counts[shard.name] = Counter()  # A stream reads a shard again each epoch.
+        rows = self._rows(self.records(shard, paths["data"], self._layout.wanted), counts)
+        while block := list(islice(rows, _ROWS_AT_ONCE)):
+            places, standard, kept = zip(*block, strict=True)
+            if clash := kept[0].keys() & (standard[0] if self._tokenizer is None else _MADE):
+                raise rs.ConfigError(f"keep= names {min(clash)!r}, which the rows already use.")
+            made = standard if self._tokenizer is None else self._encoded(standard, places, counts)
+            whole = [row | rest for row, rest in zip(made, kept, strict=True) if row is not None]
+            self._report()
+            if whole:
+                yield self._columns(whole)
+        self._report()
+        self._refuse_nothing()
+
+    def _rows(self, records: Records, counts: Counter[str]) -> Iterator[tuple[str, Row, Row]]:
+        options = self.options
+        for place, record in records:
+            try:
+                row, kept = self._layout.read(record)
+            except BadRecord as error:
+                raise rs.CorruptionError(f"{place}: {error}.") from None
+            except rs.ConfigError as error:
+                raise rs.ConfigError(f"{place}: {error}") from None
+            counts["read"] += 1
+            answers = [row[key] for key in ("completion", "chosen", "rejected") if key in row]
+            tie = options.drop_ties and len(answers) == 2 and answers[0] == answers[1]
+            if tie or (options.min_words and any(_words(a) < options.min_words for a in answers)):
+                counts["filtered"] += 1
+                continue
+            if isinstance(row.get("prompt"), str):
+                row["prompt"] += options.separator
+            yield place, row, kept
+
+    def _encoded(
+        self, rows: Sequence[Row], places: Sequence[str], counts: Counter[str]
+    ) -> list[Row | None]:
+        answers = ("chosen", "rejected") if "chosen" in rows[0] else ("completion",)
+        sides = [self._encoder.sequences(rows, places, answer) for answer in answers]
+        made: list[Row | None] = []
+        for row, place, *sequences in zip(rows, places, *sides, strict=True):
+            try:
+                stays = self._encoder.fit(sequences, counts)
+            except BadRecord as error:
+                raise rs.ConfigError(f"{place}: {error}.") from None
+            tokens = dict(zip(answers, sequences, strict=True)) if sequences[1:] else sequences[0]
+            label = {"label": row["label"]} if "label" in row else {}
+            made.append(tokens | label if stays else None)
+        return made
+
+    def _columns(self, rows: list[Row], path: tuple[str, ...] = ()) -> Row:
+        columns: Row = {}
+        for key in rows[0]:
+            values: Any = [row[key] for row in rows]
+            extra = not path and key in self.options.keep
+            if key == "label" and not extra:
+                values = np.array(values, bool)
+            elif extra or self._tokenizer is None:
+                self._fields[key] = {"dtype": "json"}
+            elif key in ("chosen", "rejected"):
+                values = self._columns(values, (key,))
+            elif key == "prompt_length":
+                values = np.array(values, np.int32)
+            else:
+                dtype, shape = (self._encoder.dtype, []) if key == "tokens" else ("int32", [2])
+                self._fields[(*path, key)] = {"dtype": dtype, "shape": [None, *shape]}
+            columns[key] = values
+        return columns
+
+    def _report(self) -> None:
+        total, layout = sum(self._counts.values(), Counter[str]()), self._layout
+        names = ["read", "filtered"]
+        names += [] if self._tokenizer is None else ["cut", "dropped", "unlabelled", "tokens"]
+        self.details = {
+            "kind": layout.kind,
+            "conversational": layout.conversational,
+            "ignored_columns": sorted(layout.ignored),
+            **{name: total[name] for name in names},
+        }
+
+    def _refuse_nothing(self) -> None:
+        """The pipeline would call the files empty, when it is the options that leave no row."""
+        read, filtered, dropped = (self.details.get(n, 0) for n in ("read", "filtered", "dropped"))
+        if 0 < read == filtered + dropped and len(self._counts) == len(self.shards()):
+            raise rs.ConfigError(
+                f"None of the {read} records is left: {dropped} are longer than max_length=, and "
+                f"min_words= or drop_ties= left out {filtered}."
+            )
+
+
+def _words(answer: Any) -> int:
+    texts = [answer] if isinstance(answer, str) else [turn.get("content", "") for turn in answer]
+    return sum(len(str(text).split()) for text in texts)

@@ -1,0 +1,274 @@
+"""The `llm` source with a tokenizer, and TorchRL's loaders over it."""
+
+import json
+import pickle
+from functools import partial
+
+import pytest
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
+
+import replaystore as rs
+import replaystore_llm as llm
+
+PAIRS = [
+    {"prompt": "a b c ", "completion": "d e"},
+    {"prompt": "a ", "completion": "f"},
+    {"prompt": "<s> b ", "completion": "c </s>"},
+]
+BOS, EOS, A, B, C, D, E, F = range(8)
+X = -100
+
+
+def small(words="a b c d e f"):
+    """It adds BOS, and has no padding token."""
+    vocabulary = {word: n for n, word in enumerate(["<s>", "</s>", *words.split()])}
+    backend = Tokenizer(models.WordLevel(vocabulary, "a"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(records, name="data.jsonl"):
+        path, text = tmp_path / name, "\n".join(map(json.dumps, records))
+        if not path.exists() or path.read_text() != text:
+            path.write_text(text)
+        return path
+
+    return save
+
+
+@pytest.fixture
+def load(saved):
+    def load(records=PAIRS, **options):
+        return rs.load_dataset("llm", path=saved(records), **{"tokenizer": small()} | options)
+
+    return load
+
+
+def whole(data):
+    return data.apply_transforms(data[:])
+
+
+def labelled(tokenizer, labels):
+    return tokenizer.decode(labels[labels != X])
+
+
+def test_padding_and_labels_when_eos_is_the_padding(load):
+    data = load()
+    batch = whole(data)
+    assert data[0]["tokens"].dtype == torch.uint8
+    assert {batch[k].dtype for k in ("input_ids", "attention_mask", "labels")} == {torch.int64}
+    assert batch["input_ids"].tolist() == [
+        [BOS, A, B, C, D, E, EOS],
+        [BOS, A, F, EOS, EOS, EOS, EOS],
+        [BOS, B, C, EOS, EOS, EOS, EOS],
+    ]
+    assert batch["attention_mask"].tolist() == [[1] * 7, *[[1, 1, 1, 1, 0, 0, 0]] * 2]
+    assert batch["labels"][:2].tolist() == [[X, X, X, X, D, E, EOS], [X, X, F, EOS, X, X, X]]
+    assert data.apply_transforms(data[1])["labels"].tolist() == [X, X, F, EOS]
+    assert "labels" not in data.sample(2, keys=["tokens"])
+
+
+def test_padding_options_share_a_cache(load):
+    left = load(padding_side="left", pad_to_multiple_of=4)
+    assert left.storage.folder == load().storage.folder
+    assert whole(left)["labels"][1].tolist() == [X] * 6 + [F, EOS]
+    assert whole(left)["attention_mask"][1].tolist() == [0] * 4 + [1] * 4
+    assert load(max_length=9, padding="max_length").sample(2)["labels"].shape == (2, 9)
+
+
+@pytest.mark.parametrize(
+    ("overlong", "ids", "labels", "counts"),
+    [
+        ("cut", [BOS, A, B, C], [X] * 4, (1, 0, 1, 12)),
+        ("cut_start", [BOS, D, E, EOS], [X, D, E, EOS], (1, 0, 0, 12)),
+        ("drop", [BOS, A, F, EOS], [X, X, F, EOS], (0, 1, 0, 8)),
+    ],
+)
+def test_overlong_rows(load, overlong, ids, labels, counts):
+    data = load(max_length=4, overlong=overlong)
+    first, details = whole(data)[0], data.storage.metadata.details
+    assert (first["input_ids"].tolist(), first["labels"].tolist()) == (ids, labels)
+    assert tuple(details[key] for key in ("cut", "dropped", "unlabelled", "tokens")) == counts
+
+
+def test_overlong_rows_that_stop_the_load(load):
+    with pytest.raises(rs.ConfigError, match="line 1: it has 7 tokens"):
+        load(max_length=4, overlong="error")
+    with pytest.raises(rs.ConfigError, match="3 are longer"):
+        load(max_length=2, overlong="drop")
+
+
+def test_other_kinds(load):
+    prompt = whole(load([{"prompt": "a b", "answer": "4"}], keep="answer"))
+    assert (prompt["input_ids"].tolist(), prompt[0]["answer"]) == ([[BOS, A, B]], "4")
+    assert whole(load([{"text": "a b"}]))["labels"].tolist() == [[X, A, B, EOS]]
+    unpaired = whole(load([PAIRS[1] | {"label": n} for n in (True, False)], add_eos=False))
+    assert (unpaired["label"].tolist(), unpaired["labels"][0].tolist()) == ([1, 0], [X, X, F])
+    pair = [{"chosen": "a b c d", "rejected": "a b e"}]
+    assert whole(load(pair))["rejected", "labels"].tolist() == [[X, X, X, E, EOS, X]]
+    cut = whole(load(pair, max_length=5, overlong="cut_start"))
+    assert cut["rejected", "input_ids"].tolist() == [[BOS, B, E, EOS, EOS]]
+    steps = [{"prompt": "a ", "completions": ["b c", "d"], "labels": [True, False]}]
+    options = {"step_separator": " f ", "max_length": 6}
+    assert whole(load(steps, **options))["step_labels"].tolist() == [[X, X, X, X, 1, X]]
+    batch = whole(load(steps, **options, overlong="cut_start"))
+    assert batch["step_labels"].tolist() == [[X, X, X, 1, X, 0]]
+
+
+def test_a_token_across_the_end_of_the_prompt_is_the_completions(load, gpt2_folder):
+    records = [{"prompt": "TL;DR: ", "label": "hello 東京"}, {"prompt": "A\n\n", "label": "B"}]
+    data, tokenizer = (
+        load(records, tokenizer=gpt2_folder),
+        AutoTokenizer.from_pretrained(gpt2_folder),
+    )
+    batch = whole(data)
+    assert data[0]["tokens"].dtype == torch.uint16
+    assert batch["input_ids"][0].tolist() == tokenizer.encode("TL;DR: hello 東京<|endoftext|>")
+    texts = [labelled(tokenizer, row) for row in batch["labels"]]
+    assert texts == [" hello 東京<|endoftext|>", "B<|endoftext|>"]
+
+
+def test_a_tokenizer_without_offsets(load):
+    batch = whole(load([{"prompt": "ab", "completion": "c"}], tokenizer=ByT5Tokenizer()))
+    assert batch["labels"].tolist() == [[X, X, ord("c") + 3, 1]]
+
+
+def test_chats_label_the_assistant_alone(load, chat_folder):
+    tokenizer = AutoTokenizer.from_pretrained(chat_folder)
+    roles = ["user", "assistant"] * 2
+    turns = [{"role": role, "content": f"Turn {n}"} for n, role in enumerate(roles)]
+    chats = [{"messages": turns}, {"messages": turns[:2]}, {"messages": turns[:1]}]
+    batch = whole(load(chats, tokenizer=tokenizer, padding_side="left"))
+    assert batch["input_ids"][0].tolist() == tokenizer.apply_chat_template(turns)["input_ids"]
+    texts = [labelled(tokenizer, row) for row in batch["labels"]]
+    assert texts == ["Turn 1<|im_end|>Turn 3<|im_end|>", "Turn 1<|im_end|>", ""]
+    reply = [{"prompt": turns[:3], "completion": turns[3:]}]
+    for options in ({}, {"max_length": 12, "overlong": "cut_start"}):
+        batch = whole(load(reply, tokenizer=tokenizer, **options))
+        assert labelled(tokenizer, batch["labels"]) == "Turn 3<|im_end|>"
+    (ids,) = whole(load([{"prompt": turns[:1]}], tokenizer=tokenizer))["input_ids"]
+    assert tokenizer.decode(ids).endswith("<|im_start|>assistant\n")
+
+
+def test_the_cache_follows_the_tokenizers_content(load, tmp_path):
+    used, grown, templated = small(), small(), small()
+    used.pad_token = "</s>"
+    used(["a b"], truncation=True, max_length=2, padding=True)
+    grown.add_tokens(["d e"])
+    templated.chat_template = "{{ messages }}"
+    small().save_pretrained(tmp_path / "saved")
+    first = load().storage.folder
+    assert load(tokenizer=used).storage.folder == first
+    others = [load(tokenizer=t) for t in (grown, templated, small("b a c d e f"))]
+    others += [load(max_length=50), load(tokenizer=tmp_path / "saved", max_length=51)]
+    small("b a c d e f").save_pretrained(tmp_path / "saved")
+    others.append(load(tokenizer=tmp_path / "saved", max_length=51))
+    for text in ("{{ 1 }}", "{{ 2 }}"):
+        llm.add_chat_template("changing", text)
+        others.append(load(chat_template="changing"))
+    assert len({first, *(data.storage.folder for data in others)}) == 9
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("by_name", [False, True])
+def test_checkpoints_and_pickles(load, tmp_path, by_name, streaming):
+    small().save_pretrained(tmp_path / "saved")
+    tokenizer = tmp_path / "saved" if by_name else small()
+    make = partial(load, tokenizer=tokenizer, batch_size=8, seed=1, streaming=streaming)
+    data = make()
+    data.sample()
+    data.save(tmp_path / "checkpoint")
+    copy, resumed = pickle.loads(pickle.dumps(data)), make()
+    resumed.load(tmp_path / "checkpoint")
+    expected = data.sample()["labels"]
+    assert torch.equal(resumed.sample()["labels"], expected)
+    assert torch.equal(whole(copy)["labels"], whole(data)["labels"])
+    if by_name:
+        assert torch.equal(rs.load(tmp_path / "checkpoint").sample()["labels"], expected)
+    else:
+        with pytest.raises(rs.ConfigError, match="again"):
+            rs.load(tmp_path / "checkpoint")
+    with pytest.raises(rs.ConfigError, match="other rows"):
+        make(tokenizer=small("b a c d e f")).load(tmp_path / "checkpoint")
+
+
+def test_recipes():
+    tokenise = llm.TensorDictTokenizer(small(), max_length=3)
+    assert tokenise({"text": "a"})["attention_mask"].tolist() == [1, 1, 0]
+    batch = tokenise({"text": ["a b c", "d"]})
+    assert (batch.shape, batch["input_ids"].tolist()) == ((2,), [[BOS, A, B], [BOS, D, EOS]])
+    prompts = llm.PromptTensorDictTokenizer(small(), max_length=4)
+    batch = prompts({"prompt": ["a b ", "a "], "label": ["c", "d"]})
+    assert batch["input_ids"].tolist() == [[BOS, A, B, C], [BOS, A, D, EOS]]
+    assert batch["prompt_rindex"].tolist() == [3, 2]
+    assert batch["valid_sample"].tolist() == [False, True]
+
+
+def test_the_loader_drops_overlong_rows_and_uses_the_tokenizer_class(saved):
+    class Factory:
+        from_pretrained = staticmethod(small)
+
+    make = partial(
+        llm.TokenizedDatasetLoader,
+        "valid",
+        5,
+        saved(PAIRS, "valid.jsonl"),
+        llm.PromptTensorDictTokenizer,
+        from_disk=True,
+        tokenizer_class=Factory,
+        tokenizer_model_name="b a c d e f",
+    )
+    cached = make().load()
+    assert cached["input_ids"].tolist() == [[BOS, B, F, EOS, EOS], [BOS, A, C, EOS, EOS]]
+    hooked = make(pre_tokenization_hook=lambda records: records[::-1]).load()
+    assert (hooked[torch.tensor([1, 0])] == cached).all()
+    assert len(make(valid_size=1).load()) == 1
+
+
+def test_prompt_data(saved):
+    data = llm.PromptData.from_dataset("train", saved(PAIRS), 5, from_disk=True, tokenizer=small())
+    assert data.labels[0].tolist() == [X, X, F, EOS, X]
+    prompts = data.mask_label()
+    assert prompts.input_ids.tolist() == [[BOS, A, EOS, EOS, EOS], [BOS, B, EOS, EOS, EOS]]
+    assert prompts[0].attention_mask.tolist() == [1, 1, 0, 0, 0]
+    assert data.logits is None
+
+
+def test_get_dataloader(saved):
+    class Own(llm.PromptData):
+        @classmethod
+        def from_dataset(cls, **options):
+            return llm.PromptData.from_dataset(**options)[1:]
+
+    get = partial(llm.get_dataloader, device="cpu", from_disk=True, tokenizer=small(), seed=0)
+    endless = get(2, 8, llm.PromptData, dataset_name=saved(PAIRS), prefetch=1)
+    assert [next(endless).input_ids.shape for _ in range(3)] == [(2, 8)] * 3
+    (batch,) = get(2, 8, Own, dataset_name=saved(PAIRS), infinite=False)
+    assert batch.prompt_rindex.tolist() == [2, 2]
+    with pytest.raises(rs.ConfigError, match="only 3 rows"):
+        get(4, 8, llm.PromptData, dataset_name=saved(PAIRS))
+    answers = [("b b b b b", "c c c c c"), ("b b b b b", "b b b b b"), ("b b b b b", "c")]
+    pairs = saved([{"prompt": "a", "chosen": x, "rejected": y} for x, y in answers])
+    (batch,) = get(1, 9, llm.PairwiseDataset, dataset_name=pairs, infinite=False)
+    assert isinstance(batch.chosen_data, llm.RewardData)
+    assert batch.rejected_data.input_ids.tolist() == [[BOS, A, *[C] * 5, EOS, EOS]]
+    batch.chosen_data.end_scores = torch.ones(1)
+    assert batch[0].chosen_data.end_scores == 1
+
+
+@pytest.mark.parametrize("size", [2, 20])
+def test_small_and_large_batches_hold_the_stored_rows(saved, size):
+    options = {"dataset_name": saved(PAIRS * 7), "from_disk": True, "tokenizer": small()}
+    stored = llm.PromptData.from_dataset("train", max_length=8, **options)
+    batch = next(llm.get_dataloader(size, 8, llm.PromptData, "cpu", seed=0, **options))
+    assert all(any((row == other).all() for other in stored[:3]) for row in batch)
+
+
+def test_a_used_up_iterator_does_not_spin():
+    with pytest.raises(rs.ConfigError, match="nothing to repeat"):
+        list(llm.create_infinite_iterator(iter([1])))
