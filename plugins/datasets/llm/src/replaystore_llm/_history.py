@@ -1,0 +1,244 @@
+"""Conversations that any buffer can store."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from tensordict import TensorClass, TensorDict
+
+import replaystore as rs
+from replaystore_llm._cells import map_cells, non_tensor, positions
+from replaystore_llm._chat_tokens import tokenize_chats
+from replaystore_llm._messages import (
+    ContentBase,
+    content_of,
+    dumps,
+    for_template,
+    spread,
+    to_message,
+)
+from replaystore_llm._parsing import make_parser
+from replaystore_llm._spans import Message
+from replaystore_llm._templates import find_template, prepare, render
+
+__all__ = ["ContentBase", "History"]
+
+
+class History(TensorClass["nocast"]):  # type: ignore[misc, name-defined]
+    """A message, a conversation or a batch of conversations.
+
+    The batch size counts conversations alone, so that they may differ in length. An index after
+    the batch's picks turns: `history[-1]` of one conversation, `history[:, -1]` of a batch.
+
+    >>> history = History.from_chats([{"role": "user", "content": "Hi"}])
+    >>> history.append(History(role="assistant", content="Hello")).role
+    ['user', 'assistant']
+    """
+
+    #: JSON text, which tensordict neither splits into a batch nor shares mutably between copies.
+    chat: str
+
+    @classmethod
+    def from_chats(cls, chats: Sequence[Any]) -> "History":
+        """From a list of messages, or from lists of those for a batch."""
+        if not isinstance(chats, list | tuple | History):
+            raise rs.ConfigError(f"from_chats takes a list of messages, not {chats!r:.80}.")
+        return _build(_encode(chats))
+
+    @classmethod
+    def from_text(
+        cls,
+        text: str | Sequence[str],
+        chat_template_name: str | None = None,
+        chat_template: str | None = None,
+        tokenizer: Any = None,
+        **kwargs: Any,
+    ) -> "History":
+        """Parse what a template wrote. `kwargs`, such as `tools`, are those it was applied with."""
+        template = find_template(
+            tokenizer, chat_template or chat_template_name, kwargs.get("tools")
+        )
+        parse = template.parser or make_parser(tokenizer, template.text, kwargs)
+        return cls.from_chats(parse(text) if isinstance(text, str) else [*map(parse, text)])
+
+    def to_chats(self) -> Any:
+        """The messages as dicts, in nested lists. Changing them does not change the History."""
+        return _decode(self).tolist()
+
+    @property
+    def role(self) -> Any:
+        return _each_message(self, lambda message: message["role"])
+
+    @property
+    def content(self) -> Any:
+        return _each_message(self, content_of)
+
+    @property
+    def is_complete(self) -> Any:
+        return _each_message(self, lambda message: message.get("is_complete", True))
+
+    @property
+    def tool_calls(self) -> Any:
+        return _each_message(self, lambda message: message.get("tool_calls"))
+
+    @property
+    def tool_responses(self) -> Any:
+        return _each_message(self, lambda message: message.get("tool_responses"))
+
+    def append(self, history: Any, *, inplace: bool = True, dim: int = -1) -> "History":
+        """Add a message to each conversation: the same one, or each its own from a batch."""
+        return self.extend(history, inplace=inplace, dim=dim)
+
+    def extend(self, history: Any, *, inplace: bool = True, dim: int = -1) -> "History":
+        """Add turns to each conversation: the same ones, or each its own from a batch."""
+        if dim not in (-1, self.ndim):
+            raise rs.ConfigError("Only turns can be added (dim=-1). torch.cat joins batches.")
+        if not isinstance(history, History):
+            history = History.from_chats([history] if isinstance(history, dict) else history)
+        if history.ndim and history.batch_size != self.batch_size:
+            raise rs.ConfigError(
+                f"Cannot add a batch of {list(history.batch_size)} conversations to one of "
+                f"{list(self.batch_size)}."
+            )
+        texts = map_cells(
+            lambda a, b: dumps(_turns(a) + _turns(b)), _decode(self), _decode(history)
+        )
+        result = self if inplace else self.copy()
+        result._tensordict.set("chat", non_tensor(texts))
+        return result
+
+    def apply_chat_template(
+        self,
+        *,
+        tokenizer: Any,
+        add_generation_prompt: bool | None = None,
+        chat_template: str | None = None,
+        chat_template_name: str | None = None,
+        continue_final_message: bool = False,
+        tokenize: bool | None = None,
+        padding: bool | str = False,
+        truncation: bool | str = False,
+        max_length: int | None = None,
+        return_tensors: str | None = None,
+        return_dict: bool | None = None,
+        return_assistant_tokens_mask: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """Text, token ids, or a TensorDict of `input_ids`, `attention_mask`, `assistant_masks`.
+
+        The generation prompt is added unless it is refused or the final message is continued.
+        """
+        template = find_template(
+            tokenizer, chat_template or chat_template_name, kwargs.get("tools")
+        )
+        source, masked = template.text, return_assistant_tokens_mask
+        if add_generation_prompt and continue_final_message:
+            raise rs.ConfigError("Choose add_generation_prompt or continue_final_message.")
+        prompt = not continue_final_message and add_generation_prompt is not False
+        options = kwargs | {
+            "add_generation_prompt": prompt,
+            "continue_final_message": continue_final_message,
+        }
+        chats = map_cells(lambda chat: for_template(_turns(chat), source), _decode(self))
+        wants_tokens = bool(masked or return_tensors or return_dict)
+        if not tokenize and not wants_tokens:
+            return map_cells(
+                lambda chat: render(tokenizer, source, prepare(tokenizer, source, chat), **options),
+                chats,
+            ).tolist()
+        if (
+            tokenize is False
+            or return_tensors not in (None, "pt")
+            or (masked and return_dict is False)
+        ):
+            raise rs.ConfigError(
+                "Tokens need tokenize=True and come as return_tensors='pt'; a mask needs "
+                "return_dict=True."
+            )
+        rows = tokenize_chats(
+            tokenizer, source, chats, options, masked, padding, truncation, max_length
+        )
+        if masked or return_dict:
+            return rows
+        if padding or not self.ndim:
+            return rows["input_ids"]
+        return map_cells(lambda at: rows[at]["input_ids"], positions(chats.shape)).tolist()
+
+
+def _turns(chat: Message | list[Message]) -> list[Message]:
+    return [chat] if isinstance(chat, dict) else chat
+
+
+def _decode(history: History) -> Any:
+    texts = np.array(history._tensordict.get("chat").tolist(), object)
+    # Slices are padded with None.
+    return map_cells(
+        lambda text: json.loads(text or "[]"), texts.reshape(tuple(history.batch_size))
+    )
+
+
+def _encode(chats: Any) -> Any:
+    if isinstance(chats, History):
+        chats = chats.to_chats()
+    items = [item.to_chats() if isinstance(item, History) else item for item in _turns(chats)]
+    if not items or not all(isinstance(item, list | tuple) for item in items):
+        return np.array(dumps([to_message(item) for item in items]), object)
+    members = [_encode(item) for item in items]
+    if len({member.shape for member in members}) > 1:
+        raise rs.ConfigError("Conversations may differ in length, but batches of them may not.")
+    return np.stack(members)
+
+
+def _build(texts: Any) -> History:
+    history: History = History.from_tensordict(TensorDict({"chat": non_tensor(texts)}, texts.shape))
+    return history
+
+
+def _each_message(history: History, read: Callable[[Message], Any]) -> Any:
+    return map_cells(
+        lambda chat: read(chat) if isinstance(chat, dict) else [*map(read, chat)], _decode(history)
+    ).tolist()
+
+
+_init_fields: Any = History.__init__
+_index_batch: Any = History.__getitem__
+
+
+def _init(self: History, role: Any = None, content: Any = None, **more: Any) -> None:
+    """One message or, with lists as `role` and `content`, a conversation or a batch."""
+    if role is None and "chat" in more:
+        _init_fields(self, **more)
+        return
+    more.pop("batch_size", None)  # It follows from the lists.
+    device, given = more.pop("device", None), spread({"role": role, "content": content} | more)
+    texts = (
+        np.array(dumps(to_message(given)), object) if isinstance(given, dict) else _encode(given)
+    )
+    _init_fields(self, chat=non_tensor(texts), batch_size=texts.shape, device=device)
+
+
+def _getitem(self: History, index: Any) -> Any:
+    parts = index if isinstance(index, tuple) else (index,)
+    used = sum(part is not None and part is not ... for part in parts)
+    # `[..., -1]` means the last turn, as in TorchRL.
+    from_end = any(part is ... for part in parts)
+    if not parts or not isinstance(parts[-1], int | np.integer | slice):
+        return _index_batch(self, index)
+    if used <= self.ndim and not from_end:
+        return _index_batch(self, index)
+    batch = self if used == 1 and None not in parts else _index_batch(self, parts[:-1])
+    return _build(map_cells(lambda chat: dumps(_turns(chat)[parts[-1]]), _decode(batch)))
+
+
+def _len(self: History) -> int:
+    return int(self.batch_size[0]) if self.ndim else len(_turns(self.to_chats()))
+
+
+def _iter(self: History) -> Iterator[History]:
+    return (self[at] for at in range(len(self)))
+
+
+# TensorClass overwrites these when it makes the class.
+for _name, _method in {"init": _init, "getitem": _getitem, "len": _len, "iter": _iter}.items():
+    setattr(History, f"__{_name}__", _method)

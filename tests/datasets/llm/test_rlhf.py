@@ -1,0 +1,207 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from tensordict import TensorDict
+from transformers import GenerationConfig, GPT2Config, GPT2LMHeadModel
+
+import replaystore as rs
+from replaystore_llm import (
+    AdaptiveKLController,
+    ConstantKLController,
+    History,
+    RolloutFromModel,
+    TopKRewardSelector,
+)
+
+
+def answers(rewards, prompt="p", first=0):
+    count = len(rewards)
+    return {
+        "text": {"prompt": [prompt] * count},
+        "id": torch.arange(first, first + count),
+        "next": {"reward": torch.tensor(rewards)[:, None], "done": torch.ones(count, 1).bool()},
+    }
+
+
+def ids(rows):
+    return [int(row["id"]) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("rewards", "kept"),
+    [([1, 4, 2, 3], [1, 3]), ([1, 1, 1, 0], [0, 1, 2]), ([0, 0, 1, 0], [2]), ([2, 2, 2, 2], [])],
+)
+def test_which_answers_win(rewards, kept):
+    assert ids(TopKRewardSelector(4, 3).select(answers(rewards))) == kept
+
+
+def test_a_winner_is_written_once():
+    selector, buffer = TopKRewardSelector(3, 1), rs.ReplayBuffer({"type": "tensor", "capacity": 9})
+    for number, reward in enumerate([1.0, 9.0, 2.0, 3.0, 5.0, 4.0, 7.0]):
+        buffer.extend(selector.select(answers([reward], first=number)))
+        buffer.extend(selector.select(answers([99.0], prompt=f"other {number}")))
+    assert buffer[:]["id"].tolist() == [1, 4]
+    assert (selector.waiting, selector.seen) == (8, 14)
+
+
+def test_trajectories_pass_whole_and_by_their_mean_reward():
+    steps = answers([2.0, 2.0, 2.0, 1.0, 4.0, 0.0])
+    steps["next"]["done"] = torch.tensor([0, 0, 1, 0, 1, 1]).bool()
+    assert ids(TopKRewardSelector(3, 1).select(steps)) == [3, 4]
+    grid = TensorDict({"id": steps["id"], "next": steps["next"], "p": torch.zeros(6, 2)}, [6])
+    selector = TopKRewardSelector(3, 1, prompt_key="p")
+    assert ids(selector.select(grid.reshape(2, 3))) == [3, 4]
+    with pytest.raises(rs.SchemaError, match="whole trajectories"):
+        selector.select(grid.reshape(3, 2))
+
+
+def test_bad_steps_change_nothing():
+    selector = TopKRewardSelector(3, 1)
+    with pytest.raises(rs.SchemaError, match="NaN"):
+        selector.select(answers([1.0, float("nan")]))
+    with pytest.raises(rs.SchemaError, match="prompt_key"):
+        selector.select({"next": answers([1.0])["next"]})
+    assert (selector.seen, selector.waiting) == (0, 0)
+    with pytest.raises(rs.ConfigError, match="topk_size"):
+        TopKRewardSelector(2, 3)
+
+
+def test_waiting_trajectories_are_in_the_buffers_checkpoint(tmp_path):
+    def answer(reward, length):
+        prompt = History.from_chats([{"role": "user", "content": "é"}])
+        outcome = {"reward": torch.tensor(reward), "done": torch.tensor(True)}
+        return [TensorDict({"prompt": prompt, "tokens": torch.arange(length), "next": outcome})]
+
+    selector, resumed = (TopKRewardSelector(3, 1, prompt_key="prompt") for _ in range(2))
+    buffer = rs.ReplayBuffer({"type": "tensor", "capacity": 9}, transform=selector)
+    given = answer(5.0, 4)
+    buffer.extend(selector.select(given) + selector.select(answer(1.0, 2)))
+    given[0]["tokens"].zero_()
+    buffer.save(tmp_path)
+    buffer = rs.load(tmp_path, transform=resumed)
+    assert pickle.loads(pickle.dumps(resumed)).waiting == 2
+    buffer.extend(resumed.select(answer(2.0, 3)))
+    batch = buffer.sample(1)
+    assert (batch["tokens"].tolist(), batch["prompt"].content) == ([[0, 1, 2, 3]], [["é"]])
+    with pytest.raises(rs.ConfigError, match="total_dialog_turns"):
+        TopKRewardSelector(2, 1, prompt_key="prompt").load_state_dict(selector.state_dict())
+
+
+def test_writing_past_the_selector_is_noticed():
+    buffer = rs.ReplayBuffer("list", transform=TopKRewardSelector(2, 1))
+    buffer.extend(answers([1.0, 2.0]))
+    with pytest.raises(UserWarning, match="filtered none"):
+        buffer.sample(1)
+
+
+def test_the_adaptive_controller_takes_divergences_not_rewards():
+    model = torch.nn.Identity()
+    controller = AdaptiveKLController(init_kl_coef=0.5, target=10, horizon=4, model=model)
+    assert controller.update([10.0, 12.0]) == pytest.approx(0.5 * 1.05)
+    assert controller.update(torch.tensor([99.0])) == pytest.approx(0.525 * 1.05)
+    assert controller.update([0.0] * 100) == pytest.approx(0.55125 * 0.8)
+    with pytest.raises(rs.ConfigError, match="NaN"):
+        controller.update([float("nan")])
+    assert controller.update([]) == model.kl_coef == pytest.approx(0.441)
+
+
+def test_the_constant_controller():
+    model = torch.nn.Identity()
+    controller = ConstantKLController(kl_coef=0.3, model=model)
+    model.kl_coef = 9
+    assert (
+        controller.update([5.0]) == model.kl_coef == ConstantKLController(model=model).coef == 0.3
+    )
+    with pytest.raises(rs.ConfigError, match="None"):
+        ConstantKLController()
+
+
+EOS, STEPS = 2, 5
+# An end token inside a prompt, padding on either side, and a reference answer after each prompt.
+BATCH = {
+    "input_ids": torch.tensor([[1, EOS, 3, 4, 5], [4, 5, 0, 0, 0], [0, 0, 3, 1, 1]] * 8),
+    "attention_mask": torch.tensor([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0], [0, 0, 1, 1, 1]] * 8),
+    "prompt_rindex": torch.tensor([3, 1, 4] * 8),
+}
+PROMPTS, REFERENCE_SCORES = [[1, EOS, 3], [4], [3, 1]] * 8, [15, 9, 5] * 8
+
+
+@pytest.fixture
+def models():
+    """Six tokens, so that some completions end early and some do not. Dropout is on."""
+    torch.manual_seed(0)
+    sizes = {"n_positions": 16, "n_embd": 8, "n_layer": 1, "n_head": 1, "initializer_range": 0.2}
+    config = GPT2Config(vocab_size=6, bos_token_id=EOS, eos_token_id=EOS, **sizes)
+    return GPT2LMHeadModel(config), GPT2LMHeadModel(config)
+
+
+def token_sum(input_ids, attention_mask):
+    return None, (input_ids * attention_mask).sum(1)
+
+
+def log_probs(model, prompt, completion):
+    logits = copy.deepcopy(model).eval()(torch.tensor([prompt + completion])).logits[0].detach()
+    return logits[len(prompt) - 1 : -1].log_softmax(-1)[range(len(completion)), completion]
+
+
+def test_each_row_of_a_rollout_against_the_models(models):
+    rollout = RolloutFromModel(*models, token_sum, 0.5, STEPS, score_clip=6)
+    rows = rollout.rollout_from_data(BATCH)
+    assert models[0].training
+    assert rows["next", "input_ids"].shape == (24, 5 + STEPS)  # Once, not once a token.
+    assert set(rows["next", "terminated"].flatten().tolist()) == {False, True}
+    for row, prompt, reference in zip(rows, PROMPTS, REFERENCE_SCORES, strict=True):
+        made, after = row["action"][row["action_mask"]].tolist(), row["next"]
+        rest = [0.0] * (STEPS - len(made))
+        assert row["input_ids"][row["attention_mask"]].tolist() == prompt
+        assert after["input_ids"][after["attention_mask"]].tolist() == prompt + made
+        assert EOS not in made[:-1]
+        assert made[-1] == EOS or not rest
+        flags = [after[key].item() for key in ("done", "terminated", "truncated")]
+        assert flags == [True, made[-1] == EOS, made[-1] != EOS]
+        score = max(-6, min(6, sum(prompt + made) - reference))
+        assert after["reward_raw"][:, 0].tolist() == [0] * (len(made) - 1) + [score] + rest
+        policy, ref = (log_probs(model, prompt, made) for model in models)
+        assert row["sample_log_prob"].tolist() == pytest.approx(policy.tolist() + rest, abs=1e-5)
+        penalty = (0.5 * (ref - policy)).tolist() + rest
+        assert after["reward_kl"][:, 0].tolist() == pytest.approx(penalty, abs=1e-5)
+        assert after["reward"].equal(after["reward_raw"] + after["reward_kl"])
+    buffer = rs.ReplayBuffer({"type": "tensor", "capacity": 24})
+    buffer.extend(rows)
+    assert (buffer[:] == rows).all()
+
+
+def test_every_completion_may_end_at_once(models):
+    rollout = RolloutFromModel(*models, token_sum, max_new_tokens=STEPS, eos_token_id=range(6))
+    rows = rollout.rollout_from_data(TensorDict(BATCH, [24]))
+    assert rows["action_mask"].tolist() == [[True, False, False, False, False]] * 24
+    assert rows["next", "terminated"].all()
+
+
+def test_the_scheduler_gets_each_completions_divergence_even_after_a_resume(models):
+    def make():
+        scheduler = AdaptiveKLController(init_kl_coef=0.5, target=1e-3, horizon=48)
+        return RolloutFromModel(*models, token_sum, max_new_tokens=STEPS, kl_scheduler=scheduler)
+
+    rollout, resumed = make(), make()
+    rollout.rollout_from_data(BATCH)
+    rollout.step_scheduler()
+    assert rollout.kl_coef == pytest.approx(0.55)
+    rollout.rollout_from_data(BATCH)
+    resumed.load_state_dict(rollout.state_dict())
+    resumed.step_scheduler()
+    assert resumed.kl_coef == pytest.approx(0.605)
+
+
+def test_rollouts_that_cannot_be_made(models):
+    rollout = RolloutFromModel(*models, lambda **_: torch.ones(2), max_new_tokens=STEPS)
+    with pytest.raises(rs.ConfigError, match="one score"):
+        rollout.rollout_from_data(BATCH)
+    with pytest.raises(rs.ConfigError, match="at least one token"):
+        rollout.generate(BATCH | {"prompt_rindex": torch.ones(24).long()})
+    with pytest.raises(rs.ConfigError, match="num_beams"):
+        rollout.generate(BATCH, GenerationConfig(num_beams=2))
+    with pytest.raises(rs.ConfigError, match="16 positions"):
+        RolloutFromModel(*models, token_sum).generate(BATCH)
