@@ -127,3 +127,16 @@ def test_matching_columns():
     for names in (["AB", "Ab"], ["ab", "ab"]):
         with pytest.raises(rs.ConfigError, match="could mean any of"):
             match_column("ab", names)
+
+
+@pytest.mark.parametrize(
+    ("title", "expect"),
+    [("Prompt, answer pairs\n", ["prompt", "answer"]), ("# a, b\n# c, d\n", ["answer"])],
+)
+def test_a_title_as_wide_as_the_table(read, title, expect):
+    table = read(title + "prompt,answer\na,b\n", expect=expect)
+    assert table == (["prompt", "answer"], [["a", "b"]])
+
+
+def test_commas_in_both_the_names_and_the_numbers(read):
+    assert read("w, kg;h, cm\n1,5;2,5\n") == (["w, kg", "h, cm"], [["1,5", "2,5"]])

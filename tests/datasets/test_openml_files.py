@@ -216,3 +216,16 @@ def test_codes_and_scales_span_blocks(load, monkeypatch):
     lines = (f"{number},{'abcde'[code]},y" for number, code in zip(numbers, codes, strict=True))
     x, raw = load("a,b,label\n" + "\n".join(lines), standardize=True)[:]["X"], np.c_[numbers, codes]
     np.testing.assert_allclose(x, (raw - raw.mean(0)) / raw.std(0), atol=1e-8)
+
+
+@pytest.mark.parametrize("text", ["1,2\n3,4\n", "a,b\n1,2,3\n4,5,6\n", "a\n1,5\n2,5\n"])
+def test_a_row_of_numbers_is_not_taken_for_the_header(load, text):
+    with pytest.raises(rs.CorruptionError, match=r"line \d would be the header"):
+        load(text, target=[])
+    assert load(",0,1\n0,5,6\n", "pandas.csv", target=[])[:]["X"].tolist() == [[5, 6]]
+
+
+def test_numbers_as_categories_are_still_read_as_numbers(load):
+    text = "a;label\nNA;10,5\nNA;NA\nx;2,5\nx;2\n"
+    data = load(text, categorical=["a", "label"], missing="drop")
+    assert rows(data) == ([[0], [1], [1]], [2, 1, 0])

@@ -62,17 +62,23 @@ def _find_header(head: list[str], delimiter: str, expected: set[str]) -> _Header
     counts = Counter(extent for extent in extents.values() if extent > 1)
     usual = max(counts, key=lambda extent: (counts[extent], extent), default=1)
     first_full = next(line for line in rows if extents[line] >= usual)
-    # Only a title, which is narrower than the table or set apart from it, may be passed over.
-    # Otherwise a row of data that happens to hold an expected name would be taken for the header.
+    after_comments = next((line for line in rows if not rows[line][0].startswith("#")), None)
+    # A row of data may happen to hold an expected name. So one name is enough only after a title,
+    # which is narrower than the table or set apart from it.
     known = {
-        line: len(expected.intersection(map(_folded, rows[line])))
+        line: count
         for line in [*islice(rows, _TITLE_ROWS), first_full]
-        if line <= first_full or line == after_gap or usual == 1
+        if (count := len(expected.intersection(map(_folded, rows[line])))) > 1
+        or line <= first_full
+        or line in (after_gap, after_comments)
+        or usual == 1
     }
     best = max(known, key=lambda line: (known[line], extents[line]))
     best = best if known[best] else first_full
     even = sum(line >= best and len(cells) == len(rows[best]) for line, cells in rows.items())
-    return _Header((known[best], extents[best] > 1, even, extents[best]), delimiter, best)
+    # Decimal commas can split every line evenly, but semicolons and tabs are rare inside cells.
+    rare = extents[best] > 1 and delimiter in ";\t"
+    return _Header((known[best], extents[best] > 1, even, rare, extents[best]), delimiter, best)
 
 
 class Table:

@@ -48,9 +48,9 @@ def _numerals(cells: Any) -> Any:
     return blanked(signed, matches(cells, _NO_NUMBER))
 
 
-def _labels(cells: Any) -> Any:
+def _labels(cells: Any, missing: str) -> Any:
     """An accent may be stored with its letter or after it. Arrow's own NFC does not join them."""
-    coded = blanked(cells, matches(cells, _BLANK)).dictionary_encode()
+    coded = blanked(cells, matches(cells, missing)).dictionary_encode()
     names = [unicodedata.normalize("NFC", name) for name in coded.dictionary.to_pylist()]
     return pa.array(names, pa.string()).take(coded.indices)
 
@@ -65,8 +65,17 @@ class CsvTable:
             self._all, self._delimiter = table.names, table.delimiter
         # pandas and R write their row index under no name.
         self.names = self._all[1:] if not self._all[0] else self._all
+        # pandas numbers the columns that have no names. Other numbers are a row of data.
+        counted = self.names == [*map(str, range(len(self.names)))]
+        numbers = matches(pa.array(self.names, pa.string()), f"{_BLANK}|{_LIKE_A_NUMBER}")
+        if not expect and not counted and pc.all(numbers).as_py():
+            raise rs.CorruptionError(
+                f"{path}, line {table.line} would be the header, but it holds only numbers. Give "
+                "the file a header with a name for each column, or name its delimiter=."
+            )
         self._chosen: dict[str, Any] = {}
         self._mark: str | None = None
+        self._coded_numbers: set[str] = set()
 
     def _text(self, names: Sequence[str]) -> Iterator[Block]:
         with open_csv(self._path, **self._how) as table:
@@ -78,10 +87,14 @@ class CsvTable:
         words: dict[str, _Cell] = {}
         marks: dict[str, _Cell] = {}
         prose: dict[str, _Cell] = {}
-        for block in self._text([name for name in names if name not in categorical]):
+        coded: dict[str, set[bool | None]] = {n: set() for n in names if n in categorical}
+        for block in self._text(names):
             for name, text in block.columns.items():
                 cells = _numerals(text)
                 numeric = matches(cells, _LIKE_A_NUMBER)
+                if name in coded:
+                    coded[name].update(numeric.unique().to_pylist())
+                    continue
                 wordy = pc.invert(numeric)
                 unitless = pc.and_not(wordy, matches(cells, _WITH_UNIT))
                 for seen, flags in ((numbers, numeric), (words, wordy), (prose, unitless)):
@@ -104,6 +117,7 @@ class CsvTable:
                 f"{self._path}, {marks[',']} has a decimal comma, but {marks['.']} has a point. "
                 "Write all numbers one way."
             )
+        self._coded_numbers = {name for name, seen in coded.items() if seen - {None} == {True}}
         usual = "." if self._delimiter == "," else None
         self._mark = self._decimal or next(iter(marks), usual)
         # A column that is all like "12 kg" counts as numbers, and is refused when it is read.
@@ -116,7 +130,8 @@ class CsvTable:
                 if categories is None:
                     block.columns[name] = self._numbers(block, name)
                 else:
-                    block.columns[name] = _labels(block.columns[name])
+                    missing = _NO_NUMBER if name in self._coded_numbers else _BLANK
+                    block.columns[name] = _labels(block.columns[name], missing)
             yield block
 
     def _numbers(self, block: Block, name: str) -> Any:

@@ -54,8 +54,10 @@ class _Moments:
 
 def _ordered(values: Collection[str | None], by_number: bool) -> list[str | None]:
     names = sorted(value for value in values if value is not None)
-    if by_number and all(re.fullmatch(PLAIN, name, re.IGNORECASE) for name in names):
-        names.sort(key=float)
+    # A file with decimal commas gets the codes of one with points.
+    plain = {name: name.replace(",", ".").replace("\N{MINUS SIGN}", "-") for name in names}
+    if by_number and all(re.fullmatch(PLAIN, text, re.IGNORECASE) for text in plain.values()):
+        names.sort(key=lambda name: float(plain[name]))
     return [*names, None] if None in values else [*names]
 
 
