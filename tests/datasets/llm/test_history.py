@@ -150,3 +150,19 @@ def test_checkpoints_load_in_a_new_process(tmp_path):
             print(ascii((rows if isinstance(rows, History) else rows["history"]).to_chats()))
     """
     assert run_python(code, tmp_path).stdout.splitlines() == [ascii(CHATS * 3)] * 10
+
+
+def test_a_stack_of_messages_is_not_split_into_conversations():
+    stack = lazy_stack([History(role="system", content="a"), History(role="user", content="b")])
+    with pytest.raises(rs.ConfigError, match="from_chats"):
+        stack.apply_chat_template(tokenizer=None)
+    with pytest.raises(rs.ConfigError, match="from_chats"):
+        stack.append(History(role="assistant", content="c"))
+    assert isinstance(History.from_chats(stack).apply_chat_template(tokenizer=None), str)
+
+
+def test_appending_a_reply_for_each_conversation():
+    batch = History(role=[["user"], ["user"]], content=[["a"], ["b"]])
+    replies = History(role=["assistant"] * 2, content=["x", "y"], batch_size=(2,))
+    assert batch.append(replies, inplace=False).content == [["a", "x"], ["b", "y"]]
+    assert batch.extend(replies).content == [["a", "x", "y"], ["b", "x", "y"]]

@@ -246,3 +246,32 @@ def test_the_comparisons_preset_from_the_hub(tmp_path, hub):
         rows(name, split="valid")
     with pytest.raises(rs.ConfigError, match="CarperAI/openai_summarize_tldr"):
         rows("openai_summarize_tldr")
+
+
+def test_no_separator_breaks_the_answers_common_start(tmp_path):
+    write(tmp_path / "a.jsonl", lines([{"chosen": "A: It is", "rejected": "A: Indeed"}]))
+    (row,) = rows(path=tmp_path / "a.jsonl", separator="\n")
+    assert row["prompt"] + row["chosen"] == "A: It is"
+
+
+def test_answers_that_repeat_the_prompt_loosely(tmp_path):
+    system, spaced = {"role": "system", "content": "Be brief."}, ASK | {"content": "Well? "}
+    record = {"prompt": [system, ASK], "chosen": [spaced, YES], "rejected": [spaced, NO]}
+    write(tmp_path / "a.jsonl", lines([record]))
+    (row,) = rows(path=tmp_path / "a.jsonl")
+    assert (row["prompt"], row["chosen"], row["rejected"]) == ([system, spaced], [YES], [NO])
+
+
+def test_a_preset_at_a_revision(tmp_path, hub):
+    records = [{"prompt": "POST", "chosen": "a b c d e", "rejected": "f g h i j"}]
+    write(tmp_path / "train.jsonl", lines(records))
+    hub.publish(name := "CarperAI/openai_summarize_comparisons", tmp_path)
+    assert rows(f"{name}@main")[0]["prompt"] == "POST\n"
+
+
+@pytest.mark.parametrize("printed", [json.dumps, repr])
+def test_messages_in_a_csv_answer_are_not_taken_for_text(tmp_path, printed):
+    record = {"chosen": printed([ASK, YES]), "rejected": printed([ASK, NO])}
+    write(tmp_path / "a.csv", as_csv([record]))
+    with pytest.raises(rs.CorruptionError, match="line 2: 'chosen' looks like a list of messages"):
+        rows(path=tmp_path / "a.csv")

@@ -205,3 +205,18 @@ def test_rollouts_that_cannot_be_made(models):
         rollout.generate(BATCH, GenerationConfig(num_beams=2))
     with pytest.raises(rs.ConfigError, match="16 positions"):
         RolloutFromModel(*models, token_sum).generate(BATCH)
+
+
+def test_logprobs_of_labels():
+    logits = torch.tensor([[[0.25, 0.75], [0.9, 0.1]]]).log()
+    found = RolloutFromModel.logprobs_of_labels(logits, torch.tensor([[1, 0]]))
+    torch.testing.assert_close(found.exp(), torch.tensor([[0.75, 0.9]]))
+
+
+def test_the_models_own_sampling_settings_are_not_used():
+    model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=9, eos_token_id=0))
+    model.generation_config.min_p = 1.0
+    ones = torch.ones(1, 2, dtype=torch.long)
+    batch = {"input_ids": ones, "attention_mask": ones, "prompt_rindex": torch.tensor([2])}
+    _, log_probs, _ = RolloutFromModel(model, model, None, max_new_tokens=1).generate(batch)
+    assert log_probs.item() < -1

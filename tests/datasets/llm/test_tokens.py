@@ -272,3 +272,22 @@ def test_small_and_large_batches_hold_the_stored_rows(saved, size):
 def test_a_used_up_iterator_does_not_spin():
     with pytest.raises(rs.ConfigError, match="nothing to repeat"):
         list(llm.create_infinite_iterator(iter([1])))
+
+
+def test_cutting_the_start_of_a_pair_leaves_both_answers(load):
+    pair = [{"prompt": "a b ", "chosen": "c d c d c d c d", "rejected": "e"}]
+    batch = whole(load(pair, max_length=4, overlong="cut_start"))
+    assert batch["chosen", "input_ids"].tolist() == [[BOS, B, C, D]]
+    assert batch["rejected", "labels"].tolist() == [[X, X, E, EOS]]
+
+
+def test_a_prompt_that_starts_the_reply_is_left_open(load, chat_folder):
+    tokenizer = AutoTokenizer.from_pretrained(chat_folder)
+    turns = [{"role": "user", "content": "Well?"}, {"role": "assistant", "content": "It is"}]
+    (ids,) = whole(load([{"prompt": turns}], tokenizer=tokenizer))["input_ids"]
+    assert tokenizer.decode(ids).endswith("assistant\nIt is")
+
+
+def test_text_under_another_key_is_not_lost(load):
+    with pytest.raises(rs.ConfigError, match=r"line 1: .* leave out its 'text'"):
+        load([{"messages": [{"role": "user", "text": "a"}]}])

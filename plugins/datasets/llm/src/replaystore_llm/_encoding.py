@@ -49,20 +49,24 @@ class RowEncoder:
         return sequences
 
     def _of_chat(self, row: Row, answer: str) -> Row:
-        def encode(messages: list[Row], opens_reply: bool) -> tuple[list[int], list[bool]]:
+        def encode(messages: list[Row], **ending: Any) -> tuple[list[int], list[bool]]:
             return encode_chat(
                 self._tokenizer,
                 messages,
                 template=self._options.chat_template,
                 tools=row["tools"],
-                add_generation_prompt=opens_reply,
+                **ending,
             )
 
         prompt, reply = row.get("prompt", []), row.get(answer, row.get("messages"))
-        start = encode(prompt, prompt[-1]["role"] != "assistant")[0] if prompt else []
+        opens = bool(prompt) and prompt[-1]["role"] != "assistant"
+        # With no reply, the assistant's last words are there for a model to carry on from.
+        goes_on = reply is None and not opens and not prompt[-1].get("tool_calls")
+        ending = {"add_generation_prompt": opens, "continue_final_message": goes_on}
+        start = encode(prompt, **ending)[0] if prompt else []
         if reply is None:
             return {"tokens": start, "prompt_length": len(start)}
-        ids, is_assistant = encode(prompt + reply, False)
+        ids, is_assistant = encode(prompt + reply)
         labelled = np.array([False, *is_assistant, False])
         labelled[: common_length(start, ids) + 1] = False
         return {"tokens": ids, "spans": np.flatnonzero(np.diff(labelled)).reshape(-1, 2)}
@@ -78,9 +82,14 @@ class RowEncoder:
                 counts["dropped"] += 1
                 return False
             counts["cut"] += 1
+            skipped = longest - limit if policy == "cut_start" else 0
+            if sequences[1:]:
+                # A pair loses the same start, so that both answers still follow one prompt. It
+                # keeps a token that they share, or the shorter side could be left empty.
+                shared = common_length(*(sequence["tokens"] for sequence in sequences))
+                skipped = min(skipped, max(0, shared - len(self._text.opening) - 1))
             for sequence in sequences:
-                # A pair loses the same start, so that both answers still follow one prompt.
-                self._cut(sequence, longest - limit if policy == "cut_start" else 0, limit)
+                self._cut(sequence, skipped, limit)
         for sequence in sequences:
             sequence["tokens"] = np.array(sequence["tokens"], self.dtype)
             counts["tokens"] += len(sequence["tokens"])

@@ -1,6 +1,7 @@
 """Recognises TRL's dataset types, and brings their variants to one form."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -41,6 +42,7 @@ _SPELLINGS = {column: [column] for needs in _NEEDS.values() for column in needs}
     "tools": ["tools"],
 }
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+_PRINTED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
@@ -51,8 +53,10 @@ class BadRecord(Exception):
 class Layout:
     """Reads records of one kind, which the first record decides unless the user has."""
 
-    def __init__(self, kind: Kind | None, renamed: Mapping[str, str], keep: Sequence[str]) -> None:
-        self._asked, self._renamed, self._keep = kind, renamed, keep
+    def __init__(
+        self, kind: Kind | None, renamed: Mapping[str, str], keep: Sequence[str], separator: str
+    ) -> None:
+        self._asked, self._renamed, self._keep, self._separator = kind, renamed, keep, separator
         self.kind = kind
         self.conversational: bool | None = None
         self.ignored: set[str] = set()
@@ -62,15 +66,27 @@ class Layout:
         self._columns: dict[str, str] = {}
         self._kept: dict[str, str | None] = {}
 
-    def read(self, record: Any) -> tuple[Row, Row]:
-        """The row in its kind's standard form, and the other columns to keep."""
+    def read(self, record: Any, untyped: bool) -> tuple[Row, Row]:
+        """The row in its kind's standard form, and the other columns to keep.
+
+        In an `untyped` file, text cannot be told from a list that was written out as text.
+        """
         if not isinstance(record, dict):
             raise BadRecord(f"expected an object with named columns, not {record!r:.60}")
         if (names := tuple(record)) != self._names:
             self._match(names)
         row = {column: record[name] for column, name in self._columns.items()}
+        for column in ("prompt", "completion", "chosen", "rejected") if untyped else ():
+            if _PRINTED_MESSAGES.match(row.get(column, "")):
+                raise BadRecord(
+                    f"{column!r} looks like a list of messages, but in CSV it would be read as "
+                    "text. Save the data as JSON Lines or parquet"
+                )
         tools = _parsed(row.pop("tools", None) or None, "tools")
-        row = _standard(row)
+        explicit, row = "prompt" in row, _standard(row)
+        # The answers' common start may end inside a word, which a separator would break.
+        if explicit and isinstance(row["prompt"], str):
+            row["prompt"] += self._separator
         conversational = isinstance(row.get("prompt", row.get("messages")), list)
         if self.conversational is None:
             self.conversational = conversational
@@ -138,11 +154,14 @@ def _standard(row: Row) -> Row:
             prompt = [{"role": "user", "content": prompt}]
         if prompt and answers and all(_repeats(row[column], prompt) for column in answers):
             # The answers are whole conversations, and the prompt is a copy of their start.
+            for column in answers:
+                if prompt[0]["role"] == "system" != row[column][0]["role"]:
+                    row[column] = [prompt[0], *row[column]]
             if "chosen" in row:
                 prompt = None
             else:
                 turns = row["completion"]
-                end = turns.index(prompt[-1]) + 1
+                end = [*map(_trimmed, turns)].index(_trimmed(prompt[-1])) + 1
                 prompt, row["completion"] = turns[:end], turns[end:]
     if prompt is None and "chosen" in row:
         return _with_common_prompt(row["chosen"], row["rejected"])
@@ -150,7 +169,14 @@ def _standard(row: Row) -> Row:
 
 
 def _repeats(answer: list[Row], prompt: list[Row]) -> bool:
-    return answer[0]["role"] in ("system", "user") and prompt[-1] in answer[:-1]
+    earlier = map(_trimmed, answer[:-1])
+    return answer[0]["role"] in ("system", "user") and _trimmed(prompt[-1]) in earlier
+
+
+def _trimmed(message: Row) -> Row:
+    """For comparing alone: a copy of a prompt often differs in the space around it."""
+    content = message.get("content")
+    return message | {"content": content.strip()} if isinstance(content, str) else message
 
 
 def _with_common_prompt(chosen: Any, rejected: Any) -> Row:

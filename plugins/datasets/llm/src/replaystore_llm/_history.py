@@ -88,6 +88,11 @@ class History(TensorClass["nocast"]):  # type: ignore[misc, name-defined]
 
     def append(self, history: Any, *, inplace: bool = True, dim: int = -1) -> "History":
         """Add a message to each conversation: the same one, or each its own from a batch."""
+        if isinstance(history, History) and not history.ndim and self.ndim == 1:
+            # TorchRL's way to give each its own reply is a list of contents with one role.
+            turns = _turns(history.to_chats())
+            if len(turns) == len(self) and len({turn["role"] for turn in turns}) == 1:
+                history = History.from_chats([[turn] for turn in turns])
         return self.extend(history, inplace=inplace, dim=dim)
 
     def extend(self, history: Any, *, inplace: bool = True, dim: int = -1) -> "History":
@@ -101,9 +106,7 @@ class History(TensorClass["nocast"]):  # type: ignore[misc, name-defined]
                 f"Cannot add a batch of {list(history.batch_size)} conversations to one of "
                 f"{list(self.batch_size)}."
             )
-        texts = map_cells(
-            lambda a, b: dumps(_turns(a) + _turns(b)), _decode(self), _decode(history)
-        )
+        texts = map_cells(lambda a, b: dumps(a + _turns(b)), _conversations(self), _decode(history))
         result = self if inplace else self.copy()
         result._tensordict.set("chat", non_tensor(texts))
         return result
@@ -140,7 +143,7 @@ class History(TensorClass["nocast"]):  # type: ignore[misc, name-defined]
             "add_generation_prompt": prompt,
             "continue_final_message": continue_final_message,
         }
-        chats = map_cells(lambda chat: for_template(_turns(chat), source), _decode(self))
+        chats = map_cells(lambda chat: for_template(chat, source), _conversations(self))
         wants_tokens = bool(masked or return_tensors or return_dict)
         if not tokenize and not wants_tokens:
             return map_cells(
@@ -176,6 +179,18 @@ def _decode(history: History) -> Any:
     return map_cells(
         lambda text: json.loads(text or "[]"), texts.reshape(tuple(history.batch_size))
     )
+
+
+def _conversations(history: History) -> Any:
+    """Each cell's turns. In TorchRL a stack of messages is one conversation, which would split."""
+    chats = _decode(history)
+    roles = [chat["role"] for chat in chats.flat if isinstance(chat, dict)]
+    if len(roles) == chats.size and len(set(roles)) > 1:
+        raise rs.ConfigError(
+            "This is a batch of single messages, since stacking makes batches. For one "
+            "conversation, pass it or the list of messages to History.from_chats()."
+        )
+    return map_cells(_turns, chats)
 
 
 def _encode(chats: Any) -> Any:

@@ -12,6 +12,13 @@ from torch import Tensor
 
 import replaystore as rs
 
+# Whatever is left unset would be taken from the model's own generation config.
+_FULL_DISTRIBUTION = {
+    **dict.fromkeys(("temperature", "top_p", "typical_p", "repetition_penalty"), 1.0),
+    **dict.fromkeys(("min_p", "epsilon_cutoff", "eta_cutoff"), 0.0),
+    **dict.fromkeys(("top_k", "no_repeat_ngram_size", "min_length"), 0),
+}
+
 
 class RolloutFromModel:
     """Samples a completion for each prompt, and rewards it for its score and against its KL.
@@ -120,6 +127,11 @@ class RolloutFromModel:
         }
         return TensorDict(rows, [len(ids)], device=ids.device)
 
+    @staticmethod
+    def logprobs_of_labels(logits: Tensor, labels: Tensor) -> Tensor:
+        """Each label's log-probability under the logits at its own position."""
+        return _log_prob(logits, labels)
+
     def step_scheduler(self) -> None:
         """Give the scheduler each completion's KL since the last call, and take its coefficient."""
         if self.kl_scheduler is None:
@@ -152,9 +164,8 @@ class RolloutFromModel:
     def _configure(self, given: Any) -> Any:
         from transformers import GenerationConfig
 
-        plain = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
         make: Any = GenerationConfig
-        config = copy.deepcopy(given) or make(do_sample=True, **plain)
+        config = copy.deepcopy(given) or make(do_sample=True, **_FULL_DISTRIBUTION)
         for name in ("num_beams", "num_return_sequences", "stop_strings", "max_time"):
             if getattr(config, name, None) not in (None, 1):
                 raise rs.ConfigError(f"A rollout cannot be generated with {name}.")
@@ -200,7 +211,7 @@ def _place(values: Tensor, where: Tensor, fill: int) -> Tensor:
 
 
 def _log_prob(logits: Tensor, tokens: Tensor) -> Tensor:
-    return logits.float().log_softmax(-1).gather(-1, tokens[:, None])[:, 0]
+    return logits.float().log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
 
 
 def _log_probs(model: Any, ids: Tensor, mask: Tensor, wanted: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from replaystore_llm._encoding import RowEncoder
 from replaystore_llm._files import Records, read_records
 from replaystore_llm._formats import BadRecord, Column, Kind, Layout, Row
 from replaystore_llm._padding import PadTokens
-from replaystore_llm._splits import split_files
+from replaystore_llm._splits import split_files, suffix_of
 from replaystore_llm._templates import find_template
 from replaystore_llm._tokenizers import content_digest, load_tokenizer, padding_id
 
@@ -63,7 +63,7 @@ class Llm(Source):
         @pydantic.model_validator(mode="before")
         @classmethod
         def _with_preset(cls, given: dict[str, Any]) -> dict[str, Any]:
-            return PRESETS.get(str(given.get("dataset_id")), {}) | given
+            return PRESETS.get(str(given.get("dataset_id")).partition("@")[0], {}) | given
 
         @pydantic.field_validator("tokenizer")
         @classmethod
@@ -91,7 +91,8 @@ class Llm(Source):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self._layout = Layout(self.options.kind, self.options.columns, self.options.keep)
+        given = self.options
+        self._layout = Layout(given.kind, given.columns, given.keep, given.separator)
         self._counts: dict[str, Counter[str]] = {}
         self._fields: dict[Any, Any] = {}
 
@@ -144,7 +145,8 @@ class Llm(Source):
 
     def episodes(self, shard: rs.Shard, paths: Mapping[str, Path]) -> Iterator[Any]:
         counts = self._counts[shard.name] = Counter()  # A stream reads a shard again each epoch.
-        rows = self._rows(self.records(shard, paths["data"], self._layout.wanted), counts)
+        records = self.records(shard, paths["data"], self._layout.wanted)
+        rows = self._rows(records, counts, suffix_of(shard.name) in (".csv", ".tsv"))
         while block := list(islice(rows, _ROWS_AT_ONCE)):
             places, standard, kept = zip(*block, strict=True)
             if clash := kept[0].keys() & (standard[0] if self._tokenizer is None else _MADE):
@@ -157,11 +159,13 @@ class Llm(Source):
         self._report()
         self._refuse_nothing()
 
-    def _rows(self, records: Records, counts: Counter[str]) -> Iterator[tuple[str, Row, Row]]:
+    def _rows(
+        self, records: Records, counts: Counter[str], untyped: bool
+    ) -> Iterator[tuple[str, Row, Row]]:
         options = self.options
         for place, record in records:
             try:
-                row, kept = self._layout.read(record)
+                row, kept = self._layout.read(record, untyped)
             except BadRecord as error:
                 raise rs.CorruptionError(f"{place}: {error}.") from None
             except rs.ConfigError as error:
@@ -172,8 +176,6 @@ class Llm(Source):
             if tie or (options.min_words and any(_words(a) < options.min_words for a in answers)):
                 counts["filtered"] += 1
                 continue
-            if isinstance(row.get("prompt"), str):
-                row["prompt"] += options.separator
             yield place, row, kept
 
     def _encoded(

@@ -30,6 +30,7 @@ class Template:
     keywords: tuple[str, ...] = ()
 
 
+_BESIDE_CONTENT = {"role", "content", "name", "is_complete", "tool_call_id"}
 _REGISTERED = {"chatml": Template(CHATML), "chatml_format": Template(CHATML)}
 
 
@@ -122,14 +123,21 @@ def prepare(tokenizer: Any, template: str, messages: Sequence[Mapping[str, Any]]
                 "A message has tool_calls, which this chat template would leave out. "
                 "Choose a template that writes them, such as 'chatml'."
             )
+        if given.get("content") is None and "tool_calls" not in message:
+            others = sorted(message.keys() - _BESIDE_CONTENT)
+            if others and not any(key in template for key in others):
+                raise rs.ConfigError(
+                    f"A message has no 'content', and this chat template would leave out its "
+                    f"{others[0]!r}. Put its text under 'content'."
+                )
         ready.append(message)
     with_parts = [message for message in ready if not isinstance(message["content"], str)]
     if with_parts and not _reads_parts(tokenizer, template):
         for message in with_parts:
             parts: Any = message["content"]
-            if others := [part.get("type") for part in parts if part.get("type") != "text"]:
+            if media := [part.get("type") for part in parts if part.get("type") != "text"]:
                 raise rs.ConfigError(
-                    f"A message has a part of type {others[0]!r}, and this chat template takes "
+                    f"A message has a part of type {media[0]!r}, and this chat template takes "
                     "only text. Use the template of a multimodal model."
                 )
             message["content"] = "".join(part["text"] for part in parts)
