@@ -148,7 +148,8 @@ def check_installs(sandbox: Sandbox) -> None:
         raise SystemExit("pip did not use its cache, so the second install proved nothing.")
 
     for name in sandbox.plugins:
-        sandbox.check("-f", release, f"replaystore[{name.partition('-')[2]}]", plugin=name)
+        extra = name.removeprefix("replaystore-").replace("_", "-")
+        sandbox.check("-f", release, f"replaystore[{extra}]", plugin=name)
 
 
 if __name__ == "__main__":
