@@ -1,0 +1,144 @@
+"""Writes a collector's batches so that each step follows the right one.
+
+A batch may hold several environments, stacked or laid end to end, and the next may come from
+another worker or follow a reset that set no done flag. A buffer would link all of these.
+"""
+
+import threading
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+
+import replaystore as rs
+
+_IDS, _MASK = ("collector", "traj_ids"), ("collector", "mask")
+_NOT_OBSERVED = {"done", "terminated", "truncated", "reward"}
+#: Trajectories that are abandoned never say so. Past this many open ones, the oldest is closed.
+_MOST_OPEN = 4096
+
+
+class _Open(NamedTuple):
+    """An unfinished trajectory: its buffer's writer, and what its next step should observe."""
+
+    writer_id: str
+    expects: dict[Any, torch.Tensor]
+
+
+class Trajectories(threading.local):
+    """Each thread's unfinished trajectories."""
+
+    def __init__(self, buffer: rs.ReplayBuffer) -> None:
+        self._buffer = buffer
+        self._open: dict[Any, _Open] = {}
+        self._free: list[str] = []
+        self._named = 0
+        self._last_step: tuple[Any, dict[Any, torch.Tensor]] | None = None
+
+    def write(self, steps: Any) -> torch.Tensor:
+        """Write [..., time] steps. Return their slots in that shape, with -1 for padding."""
+        if not steps.batch_dims:
+            raise rs.SchemaError("extend() takes steps shaped [..., time]. For one, call add().")
+        if not steps.numel() or 0 in steps.batch_size:
+            return torch.empty(steps.batch_size, dtype=torch.int64)
+        write = self._write_apart if self._buffer.num_envs is None else self._write_together
+        return write(steps).reshape(steps.batch_size)
+
+    def _write_together(self, steps: Any) -> torch.Tensor:
+        """One write for all environments, which the buffer keeps apart by position."""
+        count = self._buffer.num_envs
+        if steps.batch_size[:-1].numel() != count:
+            raise rs.SchemaError(
+                f"The buffer has num_envs={count}, but the batch has shape "
+                f"{list(steps.batch_size)}. Without num_envs it takes batches of any shape."
+            )
+        steps = steps if steps.batch_dims == 2 else steps.reshape(count, -1)
+        mask, ids = steps.get(_MASK, None), steps.get(_IDS, None)
+        if mask is not None and not mask.all():
+            raise rs.SchemaError("Padded trajectories need a buffer without num_envs.")
+        pairs = _observations(steps)
+        if self._last_step is not None:
+            last_ids, expects = self._last_step
+            same = torch.ones(len(steps), dtype=torch.bool)
+            if ids is not None and last_ids is not None:
+                same &= _equal_rows(ids[:, 0], last_ids)
+            for key in pairs.keys() & expects.keys():
+                same &= _equal_rows(pairs[key][0][:, 0], expects[key])
+            if not same.all():
+                self._buffer.end_episodes((~same).nonzero()[:, 0].tolist())
+        slots = self._buffer.extend(steps)
+        expects = {key: after[:, -1].clone() for key, (_, after) in pairs.items()}
+        self._last_step = None if ids is None else ids[:, -1].clone(), expects
+        return slots
+
+    def _write_apart(self, steps: Any) -> torch.Tensor:
+        """One write for each run of steps from one trajectory."""
+        time = steps.batch_size[-1]
+        rows = steps if steps.batch_dims == 1 else steps.reshape(-1)
+        envs = torch.arange(len(rows)) // time
+        ids, mask = rows.get(_IDS, None), rows.get(_MASK, None)
+        done = rows.get(self._buffer.settings.done_key, None)
+        # Without ids, an environment's position stands in. Negative, so that no id is the same.
+        names = -2 - envs if ids is None else ids.reshape(len(rows), -1)[:, 0].cpu()
+        real = torch.ones_like(envs) if mask is None else mask.reshape(len(rows), -1)[:, 0].cpu()
+        changes = (envs[1:] != envs[:-1]) | (names[1:] != names[:-1]) | (real[1:] != real[:-1])
+        bounds = [0, *(changes.nonzero()[:, 0] + 1).tolist(), len(rows)]
+        pairs, slots = _observations(rows), torch.full([len(rows)], -1)
+        for start, stop in pairwise(bounds):
+            if not real[start]:
+                continue
+            name = int(names[start])
+            writer_id = self._writer_for(name, {key: p[0][start] for key, p in pairs.items()})
+            try:
+                run = rows if stop - start == len(rows) else rows[start:stop]
+                slots[start:stop] = self._buffer.extend(run, writer_id=writer_id)
+            except BaseException:
+                self._free.append(writer_id)
+                raise
+            if done is not None and done[stop - 1].any():
+                self._free.append(writer_id)
+            else:
+                expects = {key: after[stop - 1].clone() for key, (_, after) in pairs.items()}
+                self._open[name] = _Open(writer_id, expects)
+        return slots
+
+    def _writer_for(self, name: int, observed: dict[Any, torch.Tensor]) -> str:
+        """The writer that has this trajectory's earlier steps, or else one at a fresh start."""
+        if (known := self._open.pop(name, None)) is not None:
+            # A new collector numbers its trajectories from 0 again, so the id alone is not enough.
+            keys = observed.keys() & known.expects.keys()
+            if all(_equal_rows(observed[key][None], known.expects[key][None]) for key in keys):
+                return known.writer_id
+            writer_id = known.writer_id
+        elif self._free:
+            writer_id = self._free.pop()
+        elif len(self._open) >= _MOST_OPEN:
+            writer_id = self._open.pop(next(iter(self._open))).writer_id
+        else:
+            self._named += 1
+            writer_id = f"torchrl-{id(self)}-{threading.get_ident()}-{self._named}"
+        self._buffer.end_episodes(writer_id=writer_id)
+        return writer_id
+
+
+def _observations(steps: Any) -> dict[Any, tuple[torch.Tensor, torch.Tensor]]:
+    """Each key that a step hands on to the next, with its values at the root and under `next`."""
+    following = steps.get("next", None)
+    if following is None or "steps_to_next_obs" in steps:  # Then `next` is further on.
+        return {}
+    pairs = {}
+    for key, after in following.items(include_nested=True, leaves_only=True):
+        now = steps.get(key, None)
+        plain = all(isinstance(v, torch.Tensor) and not v.is_nested for v in (now, after))
+        name = key if isinstance(key, str) else key[-1]
+        if plain and name not in _NOT_OBSERVED and now.shape == after.shape:
+            pairs[key] = now, after
+    return pairs
+
+
+def _equal_rows(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    if left.shape != right.shape:
+        return torch.zeros(len(left), dtype=torch.bool)
+    right = right.to(left.device)
+    equal = (left == right) | (left.isnan() & right.isnan())
+    return equal.reshape(len(left), -1).all(1).cpu()
