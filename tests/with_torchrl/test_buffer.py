@@ -141,6 +141,11 @@ def test_worker_processes_fill_a_memmap_buffer(forking):
         assert buffer.sample(4).shape == (4, 6)
 
 
+def test_a_bare_buffer_in_private_memory_is_refused(forking):
+    with pytest.raises(rs.ConfigError, match="would stay in that process"):
+        fill_from_two_processes(rs.ReplayBuffer({"type": "tensor", "capacity": 10}))
+
+
 def test_worker_processes_fill_torchrls_buffer_over_memmap(forking):
     with rs.make_storage("memmap", capacity=150) as storage:
         buffer = TensorDictReplayBuffer(storage=as_storage(storage))

@@ -58,6 +58,8 @@ class BaseStorage(Component, Saveable):
     journal: Journal | None = None
     #: Whether a buffer around it refuses writes, whatever its writer.
     read_only: ClassVar[bool] = False
+    #: Whether rows that are written to a forked or pickled copy reach the original.
+    shared: bool = False
     #: Functions that a buffer applies to each sampled batch, before its own.
     transforms: Sequence[Callable[[Any], Any]] = ()
 

@@ -59,6 +59,7 @@ class EnsembleStorage(rs.BaseStorage):
             m.members for m in self.members.values()
         ):
             raise rs.ConfigError("Members must be distinct storages, and not ensembles themselves.")
+        self.shared = all(m.shared or is_read_only(m.writer) for m in self.members.values())
         self._own = EnsembleEngine(weakref.proxy(self), self.members, read_only=False)
 
     def engine(self, **inherited: Any) -> rs.Engine:

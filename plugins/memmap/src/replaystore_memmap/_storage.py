@@ -41,6 +41,7 @@ class MemmapStorage(rs.BaseStorage):
     capacity: int
     lock: FolderLock
     journal: UndoJournal
+    shared = True
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
