@@ -15,6 +15,7 @@ from replaystore._errors import (
     CheckpointNotFoundError,
     ConfigError,
     PluginError,
+    ReadOnlyError,
     StorageError,
     failing_as,
 )
@@ -46,7 +47,8 @@ class Summary(Record):
 
 def find_format(location: Location) -> Checkpointer | None:
     """The checkpointer that reads what is at a location."""
-    names = sorted(registry().names("checkpointer"), key=lambda name: name != "native")
+    # "h5" goes last, as it claims a file by its name alone.
+    names = sorted(registry().names("checkpointer"), key=lambda n: (n != "native", n == "h5"))
     if location.size() is None and not location.listing():
         return None
     for name in names:
@@ -83,11 +85,15 @@ def choose_format(
 ) -> Checkpointer:
     """The checkpointer that was asked for, or that the name's ending implies, or the default."""
     if choice is None:
-        own = describe("checkpointer", default) if default else None
+        writes = default and not getattr(default, "read_only", False)
+        own = describe("checkpointer", default) if writes else None
         choice = _format_by_name(location) or (own.type if own else "native")
         if own and own.type == choice:
             choice = {**own.options, "type": own.type} if options else default
     chosen: Checkpointer = build("checkpointer", choice, Checkpointer, **options)
+    if getattr(chosen, "read_only", False):
+        name = describe("checkpointer", chosen).type
+        raise ReadOnlyError(f"The {name!r} format is only read. Save as 'native' instead.")
     return chosen
 
 

@@ -1,0 +1,1 @@
+"""Reads TorchRL's checkpoints without TorchRL."""
