@@ -47,8 +47,8 @@ class Summary(Record):
 
 def find_format(location: Location) -> Checkpointer | None:
     """The checkpointer that reads what is at a location."""
-    # "h5" goes last, as it claims a file by its name alone.
-    names = sorted(registry().names("checkpointer"), key=lambda n: (n != "native", n == "h5"))
+    # TorchRL also names its file checkpoint.h5, which "h5" would claim by that name alone.
+    names = sorted(registry().names("checkpointer"), key=lambda n: (n != "native", n != "torchrl"))
     if location.size() is None and not location.listing():
         return None
     for name in names:
