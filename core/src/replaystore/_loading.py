@@ -44,7 +44,8 @@ def load(
     with open_saved(Location.of(url, storage_options), version, reader) as saved:
         arguments = _arguments(saved.manifest, MAIN, overrides)
         spec = saved.manifest.checkpointer
-        if reader is None and spec.type in registry().names("checkpointer"):
+        saves_whole = saved.unsharded is None
+        if reader is None and saves_whole and spec.type in registry().names("checkpointer"):
             arguments["checkpointer"] = recorded_choice("checkpointer", spec, "checkpointer")
         buffer = ReplayBuffer(**arguments)
         beta = getattr(buffer.sampler, "beta", None) if "sampler" in overrides else None

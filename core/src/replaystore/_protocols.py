@@ -161,6 +161,22 @@ class SupportsEngine(Protocol):
 
 
 @runtime_checkable
+class SupportsShards(Protocol):
+    """A storage whose rows are in other processes, which save and load them themselves.
+
+    Core saves and restores only this process's part: the options and the buffer's state.
+    """
+
+    def shard_checkpointer(self, chosen: Checkpointer, allow_pickle: bool) -> Checkpointer:
+        """The checkpointer to use instead. Given this process's part, it saves the shards too."""
+
+    def loading_shards(
+        self, saved: Saved, keep_newest: bool, allow_pickle: bool
+    ) -> AbstractContextManager[Saved]:
+        """Check a save and give this process's part. If the body succeeds, load the shards."""
+
+
+@runtime_checkable
 class Hook(Protocol):
     """A reversible step over a stream of chunks: `load(save(chunks))` gives back the chunks.
 

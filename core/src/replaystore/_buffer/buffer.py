@@ -15,6 +15,7 @@ from replaystore._buffer.prefetch import Prefetcher
 from replaystore._buffer.priority_updates import flatten_update, takes_priorities
 from replaystore._buffer.random_stream import RandomStream
 from replaystore._buffer.settings import Settings
+from replaystore._buffer.shares import Share, draw_share
 from replaystore._buffer.writers import Immutable
 from replaystore._checkpoint.manifest import BufferRecord
 from replaystore._checkpoint.parts import Part, Resume
@@ -238,6 +239,10 @@ class ReplayBuffer(Saveable, IterableDataset[Any]):
             batch = batch if result is None else result
         return batch
 
+    def draw_share(self, size: int, keys: Any, rng: np.random.Generator) -> Share:
+        """For an `Engine` that joins several buffers' draws: plain columns, and their odds."""
+        return draw_share(self._engine, self._storage, self._sampler, size, keys, rng)
+
     def _next(self) -> Any:
         if self._prefetcher is None:
             return self._draw()
@@ -286,6 +291,20 @@ class ReplayBuffer(Saveable, IterableDataset[Any]):
     def _resume(self, saved: Resume) -> None:
         self.rng.bit_generator.state = saved.state["rng"]
         self._engine.set_state(saved)
+
+    @property
+    def shared(self) -> bool:
+        """Whether rows that another process adds to its copy of the buffer arrive here."""
+        return bool(getattr(self._storage, "shared", False))
+
+    def share(self) -> Self:
+        """Refuse unless `shared`. TorchRL's collectors call it before they start workers."""
+        if not self.shared:
+            raise ConfigError(
+                f"Rows that another process writes to this {type(self._storage).__name__} would "
+                "stay in that process. Use the 'memmap' storage."
+            )
+        return self
 
     def after_fork(self) -> None:
         depth = self.settings.prefetch

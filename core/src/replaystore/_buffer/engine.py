@@ -153,7 +153,12 @@ class LocalEngine:
         return Episodes(self._storage, self._settings.done_key)
 
     def draw(
-        self, size: int, keys: Sequence[Key] | None, rng: np.random.Generator, as_rows: bool
+        self,
+        size: int,
+        keys: Sequence[Key] | None,
+        rng: np.random.Generator,
+        as_rows: bool,
+        as_columns: bool = False,
     ) -> tuple[Any, dict[str, Any], bool]:
         storage = self._storage
         with storage.lock:
@@ -175,6 +180,8 @@ class LocalEngine:
                 columns = self._gather_steps(reading, slots, names, info)
             else:
                 columns = storage.gather(slots.reshape(-1), names)
+            if as_columns:
+                return columns, info, ends_epoch
             if as_rows:
                 batch = batches.split_rows(storage, columns, slots.shape)
             else:

@@ -55,8 +55,8 @@ def convert(
                     members=table.members,
                     capture=_constant((table.buffer, read_state(saved, name))),
                     recorded={
-                        key: getattr(table, key)
-                        for key in ("storage", "capacity", "cursor", "reference")
+                        "storage": saved.unsharded or table.storage,
+                        **{key: getattr(table, key) for key in ("capacity", "cursor", "reference")},
                     },
                 )
             staged = replace(saved, manifest=saved.manifest.model_copy(update={"tables": tables}))

@@ -28,6 +28,8 @@ class Location:
 
     @classmethod
     def of(cls, url: Url, storage_options: Mapping[str, Any] | None = None) -> Self:
+        if isinstance(url, cls):
+            return url
         if not isinstance(url, str | os.PathLike) or not os.fspath(url):
             raise ConfigError(f"A checkpoint's place is a path or a URL, not {url!r:.80}.")
         text = os.fspath(url)

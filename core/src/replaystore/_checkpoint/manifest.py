@@ -164,3 +164,5 @@ class Saved:
     versions: Sequence[int] = (1,)
     #: Reads one chunk of a stream's newest segment, counted as in a list, if the format can.
     chunk_at: Callable[[str, int], Columns] | None = None
+    #: If the rows come from shards, the storage that a copy in one piece records instead.
+    unsharded: Spec | None = None

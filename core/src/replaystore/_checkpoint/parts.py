@@ -8,7 +8,8 @@ from typing import Any
 from replaystore._checkpoint.hooks import HookSet
 from replaystore._checkpoint.manifest import BufferRecord
 from replaystore._data.dtypes import Array
-from replaystore._protocols import Storage
+from replaystore._errors import ConfigError
+from replaystore._protocols import Storage, SupportsShards
 
 
 @dataclass(frozen=True)
@@ -37,3 +38,15 @@ class Part:
     resume: Callable[[Resume], None] = lambda _: None
     #: Fields of the table's record to state instead of the storage's own.
     recorded: Mapping[str, Any] = field(default_factory=dict)
+
+
+def sharded_storage(parts: Mapping[str, Part]) -> SupportsShards | None:
+    """The storage, if its rows are in other processes, where no snapshot or hook reaches them."""
+    for part in parts.values():
+        if isinstance(part.storage, SupportsShards):
+            if len(parts) > 1:
+                raise ConfigError("A sharded member is saved and loaded by itself.")
+            if part.hooks.chain or part.hooks.on_save or part.hooks.on_load:
+                raise ConfigError("Hooks cannot run on shards. Apply them to a local buffer.")
+            return part.storage
+    return None

@@ -9,7 +9,7 @@ import numpy as np
 
 from replaystore._checkpoint.manifest import Saved, Table, state_of
 from replaystore._checkpoint.objects import decode_objects
-from replaystore._checkpoint.parts import Part, Resume
+from replaystore._checkpoint.parts import Part, Resume, sharded_storage
 from replaystore._checkpoint.progress import with_progress
 from replaystore._checkpoint.row_functions import apply_functions
 from replaystore._checkpoint.rows import check_chunk, saved_rows
@@ -61,6 +61,20 @@ def restore(
     rebuilt: bool = False,
 ) -> None:
     """Load every part. A failure leaves them as they were or, if it comes late, all empty."""
+    with ExitStack() as stack:
+        if (sharded := sharded_storage(parts)) is not None:
+            saved = stack.enter_context(sharded.loading_shards(saved, keep_newest, allow_pickle))
+        _restore(parts, saved, continue_episodes, keep_newest, allow_pickle, rebuilt)
+
+
+def _restore(
+    parts: Mapping[str, Part],
+    saved: Saved,
+    continue_episodes: bool,
+    keep_newest: bool,
+    allow_pickle: bool,
+    rebuilt: bool,
+) -> None:
     loads = []
     for name, part in parts.items():
         table = saved.manifest.tables[name]
@@ -83,7 +97,7 @@ def restore(
             with _valid_state(saved):
                 stack.enter_context(load.part.prepare(resume))
         # Rows are given up only for a checkpoint that is known to load.
-        if any(len(part.storage) for part in parts.values()):
+        if sharded_storage(parts) is None and any(len(part.storage) for part in parts.values()):
             for load in loads:
                 if load.reference is None:
                     deque(load.read("Checking")[1], maxlen=0)

@@ -13,10 +13,10 @@ from replaystore._checkpoint.hooks import HookSet
 from replaystore._checkpoint.location import Location, Url
 from replaystore._checkpoint.manifest import MAIN, member_of
 from replaystore._checkpoint.opening import choose_format, open_saved, write_checkpoint
-from replaystore._checkpoint.parts import Part
+from replaystore._checkpoint.parts import Part, sharded_storage
 from replaystore._checkpoint.restore import restore
 from replaystore._checkpoint.snapshot import take_snapshot
-from replaystore._errors import StorageError
+from replaystore._errors import ConfigError, StorageError
 from replaystore._plugins.components import places
 from replaystore._protocols import Checkpointer
 
@@ -63,6 +63,8 @@ class Saveable(ABC):
                     "Save beside that folder instead."
                 )
         with _not_reentered(parts):
+            if (sharded := sharded_storage(parts)) is not None:
+                writer = sharded.shard_checkpointer(writer, allow_pickle)
             return self._save(parts, writer, location, wait, allow_pickle)
 
     def _save(
@@ -127,6 +129,8 @@ class Saveable(ABC):
     def state_dict(self, *, allow_pickle: bool = False) -> dict[str, Any]:
         """A checkpoint in memory, made of strings and tensors, to embed in a `torch.save`."""
         with _not_reentered(parts := parts_of(self)):
+            if sharded_storage(parts) is not None:
+                raise ConfigError("A sharded buffer has no state_dict. Use save(url).")
             return in_memory.to_state_dict(parts, allow_pickle)
 
     def load_state_dict(

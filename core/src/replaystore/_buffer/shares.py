@@ -1,0 +1,55 @@
+"""One buffer's share of a draw that spans several."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaystore._buffer.engine import LocalEngine
+from replaystore._data.dtypes import Array, Columns
+from replaystore._errors import ConfigError
+from replaystore._protocols import Engine, Storage
+from replaystore._sampling.prioritized import Prioritized
+from replaystore._sampling.simple import Uniform
+from replaystore._sampling.slices import Slice
+
+
+class Share(NamedTuple):
+    """A row or slice is drawn with the probability of its mass over `total`.
+
+    `lowest` is the least mass above 0. `columns` and `info` are empty if nothing was asked for
+    or `total` is 0. A prioritized draw has the mass of each row or slice in `info["mass"]`.
+    """
+
+    total: float
+    lowest: float
+    columns: Columns
+    info: dict[str, Array]
+
+
+def draw_share(
+    engine: Engine, storage: Storage, sampler: Any, size: int, keys: Any, rng: np.random.Generator
+) -> Share:
+    starts = sampler.starts if type(sampler) is Slice else sampler
+    if type(starts) not in (Uniform, Prioritized) or not isinstance(engine, LocalEngine):
+        raise ConfigError("Only uniform and prioritized draws from one storage have known odds.")
+    with storage.lock:
+        total, lowest, leaves = _masses(storage, sampler, starts) if len(storage) else (0, 0, None)
+        if not size or not total:
+            return Share(total, lowest, {}, {})
+        columns, info, _ = engine.draw(size, keys, rng, as_rows=False, as_columns=True)
+        if leaves is not None:
+            info["mass"] = leaves.take(info["index"].reshape(size, -1)[:, 0])
+        return Share(total, lowest, columns, info)
+
+
+def _masses(storage: Storage, sampler: Any, starts: Any) -> tuple[float, float, Array | None]:
+    links = None
+    if sampler is not starts:
+        links = sampler._links.get(storage, sampler._new_links)  # noqa: SLF001
+        links.update(storage.ledger)
+    if type(starts) is Uniform:
+        return len(storage) if links is None else links.count, 1, None
+    masses = starts._current(storage)  # noqa: SLF001
+    masses.refresh(len(storage), links, starts.options.alpha, starts.options.eps)
+    total = float(masses.tree._levels[-1].sum())  # noqa: SLF001
+    return total, -masses.lowest.find() if total else 0, masses.tree.leaves
