@@ -1,0 +1,124 @@
+"""One process's connection to the shards, and what it last heard from them."""
+
+import os
+import secrets
+import time
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+import replaystore as rs
+from replaystore_ray._board import Board
+from replaystore_ray._messages import Drawn, Loss, Plan, Status
+from replaystore_ray._shard import Shard
+
+# Ray spreads only actors that ask for something, and a restart must not wait for a free CPU.
+_PLACEMENT = {"num_cpus": 0, "memory": 1 << 20, "scheduling_strategy": "SPREAD", "max_restarts": -1}
+
+
+def require_ray() -> None:
+    """Any call into Ray would otherwise start a cluster."""
+    if not ray.is_initialized():
+        raise rs.ConfigError(
+            "The 'ray' storage needs a running Ray: call ray.init() first. To open a sharded "
+            "checkpoint without Ray, use rs.load(url, storage='tensor')."
+        )
+
+
+def start_actors(plan: Plan) -> list[Any]:
+    options = _PLACEMENT | {"max_task_retries": -1} | plan.options.actor_options
+    try:
+        actor: Any = ray.remote(Shard).options(**options)
+    except (TypeError, ValueError) as error:
+        raise rs.ConfigError(f"Ray refuses the actor_options: {error}") from None
+    return [actor.remote(plan, index) for index in range(plan.options.shards)]
+
+
+def stop_actors(actors: Sequence[Any]) -> None:
+    ray.wait([actor.close.remote() for actor in actors], num_returns=len(actors), timeout=60)
+    for actor in actors:
+        ray.kill(actor)
+
+
+def explained(error: RayError, shard: int) -> Exception:
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    if isinstance(cause, rs.ReplayStoreError):
+        return cause
+    return rs.StorageError(f"Shard {shard} failed, or its buffer was closed: {cause!r:.500}")
+
+
+class Client:
+    """Not safe for threads: the storage's lock guards it, except for `call` and `fetch`."""
+
+    def __init__(self, plan: Plan, actors: list[Any], warned: int | Sequence[int] = 0) -> None:
+        self.plan, self.options, self.actors = plan, plan.options, actors
+        self.name, self.board, self._pid = secrets.token_hex(8), Board(plan.name), os.getpid()
+        self.shards = range(len(actors))
+        self.bounds = np.array([self.options.first_slot(i) for i in range(len(actors) + 1)])
+        self.statuses = [Status("", 0, 0, None, ())] * len(actors)
+        #: Each shard's total mass, and when all were last asked for it.
+        self.masses, self.asked = np.zeros(len(actors)), -np.inf
+        self.generation = 0
+        self.schema: str | None = None
+        self.warned: list[int] = np.broadcast_to(warned, len(actors)).tolist()
+        self._unreported: list[Loss] = []
+
+    def check_usable(self) -> None:
+        if os.getpid() != self._pid:
+            raise rs.ConfigError("Ray does not survive a fork. Use Ray tasks or actors instead.")
+        require_ray()
+
+    def call(self, shard: int, method: str, *arguments: Any) -> Any:
+        self.check_usable()
+        return getattr(self.actors[shard], method).remote(*arguments)
+
+    def fetch(self, shard: int, ref: Any) -> Any:
+        try:
+            return ray.get(ref)
+        except RayError as error:
+            raise explained(error, shard) from error
+
+    def fetch_all(self, refs: Sequence[Any]) -> list[Any]:
+        with suppress(RayError):
+            return list(ray.get(list(refs)))
+        for ref in refs:  # Ray logs each failure that nobody fetched.
+            with suppress(RayError):
+                ray.get(ref)
+        return [self.fetch(shard, ref) for shard, ref in enumerate(refs)]
+
+    def ask_all(self, method: str, *arguments: Any) -> list[Any]:
+        return self.fetch_all([self.call(shard, method, *arguments) for shard in self.shards])
+
+    def poll(self) -> None:
+        asked = time.monotonic()
+        self.note_draws(self.ask_all("draw", self.name, 0, None, 0), asked)
+
+    def note_draws(self, replies: Sequence[Drawn], asked: float) -> None:
+        if asked >= self.asked:
+            for shard, reply in enumerate(replies):
+                self.note(shard, reply.status)
+            self.masses, self.asked = np.array([reply.total for reply in replies], float), asked
+
+    def note(self, shard: int, status: Status) -> None:
+        self.generation += status.epoch != self.statuses[shard].epoch
+        self.statuses[shard], self.schema = status, status.schema or self.schema
+        self.note_losses(shard, status)
+
+    def note_losses(self, shard: int, status: Status) -> None:
+        self._unreported += status.losses[self.warned[shard] :]
+        self.warned[shard] = max(self.warned[shard], len(status.losses))
+
+    def report_losses(self) -> None:
+        while self._unreported:
+            shard, rows, checkpoint, version = self._unreported.pop(0)
+            since = f"version {version} of {checkpoint}" if checkpoint else "no checkpoint"
+            problem = f"Shard {shard} restarted from {since}, and lost {rows} rows."
+            warnings.warn(problem, RuntimeWarning, stacklevel=4)
+
+    def shard_of(self, slots: Any) -> Any:
+        return self.bounds.searchsorted(slots, "right") - 1

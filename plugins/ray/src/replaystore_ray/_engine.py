@@ -1,0 +1,167 @@
+"""A buffer's writes and draws, carried out on the shards."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+import replaystore as rs
+from replaystore_ray._messages import ANY_WRITE, Array, Update
+from replaystore_ray._reading import Episodes
+from replaystore_ray._recovery import takes_priorities
+
+if TYPE_CHECKING:
+    from replaystore_ray._storage import RayStorage
+
+
+class RayEngine:
+    members: Mapping[str, Any] = {}
+
+    def __init__(self, storage: RayStorage, sampler: Any, num_envs: int | None) -> None:
+        self._storage, self._sampler, self._num_envs = storage, sampler, num_envs
+        self._client, self._outbox = storage.client, storage.outbox
+        self._ranked = takes_priorities(sampler)
+        self._env_dims = 0 if num_envs is None else 1
+        self._named: dict[str | int, Array] = {}
+        self._local = threading.local()
+
+    @property
+    def generation(self) -> int:
+        with self._storage.lock:
+            if time.monotonic() - self._client.asked >= self._client.options.max_age:
+                self._storage.synchronise()
+            return self._client.generation
+
+    @property
+    def write_count(self) -> int:
+        return sum(status.added for status in self._storage.synchronise())
+
+    def _lanes(self, writer_id: Any, env_ids: Any = None) -> Array:
+        """A number for each of a writer's environments."""
+        if writer_id is not None and type(writer_id) not in (str, int):
+            raise rs.ConfigError(f"writer_id must be a str or an int, not {writer_id!r:.80}.")
+        known = vars(self._local) if writer_id is None else self._named
+        lanes = known.get(key := "lanes" if writer_id is None else writer_id)
+        if lanes is None:
+            numbers = itertools.islice(self._storage.lane_numbers, self._num_envs or 1)
+            lanes = known[key] = np.array(list(numbers))
+        if env_ids is None:
+            return lanes
+        ids = np.asarray(env_ids)
+        envs = ids.tolist() if ids.ndim == 1 and self._num_envs else [-1]
+        if not all(type(e) is int and 0 <= e < len(lanes) for e in envs) or len({*envs}) < ids.size:
+            raise rs.ConfigError(
+                f"env_ids must be distinct integers below num_envs={self._num_envs}, not {env_ids}."
+            )
+        return lanes[envs]
+
+    def _write(self, data: Any, dims: int, writer_id: Any, env_ids: Any) -> tuple[int, Any]:
+        with self._storage.lock:
+            self._storage.check_health()
+            lanes = self._lanes(writer_id, env_ids)
+            columns, batch = self._storage.columns_of(data, dims)
+            if self._env_dims and batch[0] != len(lanes):
+                raise rs.SchemaError(
+                    f"The first dimension must count the {len(lanes)} environments, but the batch "
+                    f"has shape {list(batch)}. add() takes [envs]; extend() takes [envs, time]."
+                )
+            lanes = lanes.repeat(batch[-1]) if dims > self._env_dims else lanes
+            return self._outbox.add_rows(columns, lanes), batch
+
+    def add(self, step: Any, env_ids: Any, writer_id: Any) -> Any:
+        ticket, batch = self._write(step, self._env_dims, writer_id, env_ids)
+        return _tickets(ticket, batch) if batch else ticket
+
+    def extend(self, steps: Any, writer_id: Any) -> Any:
+        if type(steps) in (list, range):
+            if not steps:
+                return torch.empty(0, dtype=torch.int64)
+            if self._env_dims and not isinstance(steps[0], list):
+                raise rs.SchemaError("With num_envs, stack a list to the shape [num_envs, time].")
+        return _tickets(*self._write(steps, self._env_dims + 1, writer_id, None))
+
+    def end_episodes(self, env_ids: Any, writer_id: Any) -> None:
+        with self._storage.lock:
+            self._storage.check_health()
+            self._outbox.end_lanes(self._lanes(writer_id, env_ids))
+
+    def get(self, index: Any) -> Any:
+        return self._storage.get(index)
+
+    def assign(self, index: Any, data: Any) -> None:
+        self._storage.set(index, data)
+
+    def clear(self) -> None:
+        self._storage.clear()
+
+    def episodes(self) -> Sequence[Any]:
+        return Episodes(self._storage)
+
+    def priorities(self) -> Array | None:
+        if not self._ranked:
+            return None
+        self._storage.synchronise()
+        return np.concatenate(self._client.ask_all("priorities"))
+
+    def draw(
+        self, size: int, keys: Any, rng: np.random.Generator, as_rows: bool
+    ) -> tuple[Any, dict[str, Any], bool]:
+        storage = self._storage
+        keys = keys if keys is None or isinstance(keys, str | int) else list(keys)
+        with storage.lock:
+            storage.check_health()
+            columns, info = storage.drawer.draw(size, keys, rng)
+            storage.check_health()
+            shape = info["index"].shape
+            if as_rows:
+                parts = {name: np.split(column, size) for name, column in columns.items()}
+                rows = ({name: part[row] for name, part in parts.items()} for row in range(size))
+                batch = [storage.rebuild(row, shape[1:]) for row in rows]
+            else:
+                batch = storage.rebuild(columns, shape)
+        if self._ranked:
+            weights = info["priority_weight"] ** self._sampler.beta
+            info["priority_weight"] = weights.astype(np.float32)
+        if storage.holds_numpy:
+            return batch, info, False
+        return batch, {key: torch.from_numpy(value) for key, value in info.items()}, False
+
+    def update_priority(self, slots: Array, priorities: Array, write_ids: Array | None) -> None:
+        with self._storage.lock:
+            self._storage.check_health()
+            if write_ids is None:
+                slots, write_ids = self._resolve(slots)
+            real = (slots >= 0) & (slots < self._client.bounds[-1])
+            if real.any():
+                self._outbox.add_update(Update(slots[real], write_ids[real], priorities[real]))
+
+    def _resolve(self, index: Array) -> tuple[Array, Array]:
+        """The slots and write ids that plain slots and tickets stand for."""
+        slots, write_ids, tickets = index.copy(), np.full(len(index), ANY_WRITE), index < -1
+        if (index >= 0).any() and not self._storage.are_live(index[index >= 0]).all():
+            raise rs.SlotError("An index names a slot that holds no row.")
+        if tickets.any():
+            self._outbox.flush()
+            slots[tickets], write_ids[tickets] = self._outbox.delivery.redeem(index[tickets])
+        return slots, write_ids
+
+    def get_state(self) -> dict[str, Any]:
+        return {"beta": self._sampler.beta} if self._ranked else {}
+
+    def set_state(self, saved: Any) -> None:
+        if saved.continue_episodes:
+            raise rs.ConfigError(
+                "A sharded buffer cannot continue episodes: their writers were other processes."
+            )
+        if self._ranked and "beta" in saved.state:
+            self._sampler.beta = saved.state["beta"]
+
+
+def _tickets(first: int, batch: tuple[int, ...]) -> torch.Tensor:
+    return torch.from_numpy((first - np.arange(np.prod(batch))).reshape(batch))

@@ -1,0 +1,144 @@
+"""Gathers a client's rows and priorities into batches."""
+
+import copy
+import secrets
+import threading
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+import replaystore as rs
+from replaystore_ray._client import Client
+from replaystore_ray._delivery import Delivery
+from replaystore_ray._messages import Array, Rows, Update
+from replaystore_ray._routing import Router
+
+_BATCH_BYTES, _MOST_UPDATES = 16 << 20, 256
+
+
+class Outbox:
+    """Each method needs `lock`, which the timer takes too."""
+
+    def __init__(self, client: Client, lock: AbstractContextManager[Any], first: int) -> None:
+        self._client, self._lock, self._options = client, lock, client.options
+        self._router, self.delivery = Router(len(client.shards), first), Delivery(client)
+        self._parts: list[rs.Columns] = []
+        self._lanes: list[Array] = []
+        self._updates: list[Update] = []
+        self._count = self._bytes = 0
+        self._schema = ""
+        self._done: str | None = None
+        self._timer: threading.Timer | None = None
+        # Tickets count down from a random place, so that no other client's pass for them.
+        self._ticket = -(2**40) - secrets.randbits(62)
+        #: Whether rows were added since the last draw.
+        self.wrote = False
+
+    def use_schema(self, schema: rs.Schema, done_key: Any) -> None:
+        self.send()
+        self._schema, name = schema.model_dump_json(), schema.find(done_key)
+        self._done = name if name and schema.fields[name].kind == "tensor" else None
+
+    def add_rows(self, columns: rs.Columns, lanes: Array) -> int:
+        """Copy rows in, and return the first one's ticket. The others count down from it."""
+        ticket, own = self._ticket - self._count, {}
+        if not len(lanes):
+            return ticket
+        for name, column in columns.items():
+            if column.dtype.hasobject:
+                own[name] = copy.deepcopy(column)
+                self._bytes += sum(getattr(value, "nbytes", 64) for value in column)
+            else:
+                own[name] = column.copy()
+                self._bytes += column.nbytes
+        self._parts.append(own)
+        self._lanes.append(lanes)
+        self._count += len(lanes)
+        self.wrote = True
+        self._send_when_due(self._count >= self._options.write_batch or self._bytes >= _BATCH_BYTES)
+        return ticket
+
+    def add_update(self, update: Update) -> None:
+        self._updates.append(update)
+        self._send_when_due(len(self._updates) >= _MOST_UPDATES)
+
+    def end_lanes(self, lanes: Array) -> None:
+        self.send()
+        for lane in lanes.tolist():
+            self._router.end(lane)
+
+    def _send_when_due(self, full: bool) -> None:
+        if full:
+            self.send()
+        elif self._timer is None:
+            self._timer = threading.Timer(self._options.write_delay, self._on_timer)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _on_timer(self) -> None:
+        with self._lock:
+            self._timer = None
+            try:
+                self.send()
+            except Exception as error:
+                self.delivery.failures.append(error)
+
+    def stop_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def send(self) -> None:
+        """Pass everything on. This waits only for a shard that is several messages behind."""
+        try:
+            updates, rows = self._take_updates(), self._take_rows()
+            for shard in updates.keys() | rows.keys():
+                self.delivery.send(shard, updates.get(shard), *rows.get(shard, (None, None)))
+        except BaseException:
+            self._router.end_all()  # No episode may run across rows that were not sent.
+            raise
+
+    def flush(self) -> None:
+        self.send()
+        self.delivery.wait()
+        self.raise_failure()
+
+    def raise_failure(self) -> None:
+        if self.delivery.failures:
+            (first, *others), self.delivery.failures = self.delivery.failures, []
+            for other in others:
+                first.add_note(str(other))
+            raise first
+
+    def _take_updates(self) -> dict[int, Update]:
+        if not self._updates:
+            return {}
+        pending, self._updates = self._updates, []
+        arrays = [np.concatenate(parts) for parts in zip(*pending, strict=True)]
+        owners = self._client.shard_of(arrays[0])
+        masks = {shard: owners == shard for shard in np.unique(owners).tolist()}
+        return {shard: Update(*(array[own] for array in arrays)) for shard, own in masks.items()}
+
+    def _take_rows(self) -> dict[int, tuple[Rows, Array]]:
+        if not self._parts:
+            return {}
+        parts, lanes, ticket = self._parts, np.concatenate(self._lanes), self._ticket
+        self._parts, self._lanes, self._count, self._bytes = [], [], 0, 0
+        self._ticket -= len(lanes)
+        columns = parts[0]
+        if len(parts) > 1:
+            columns = {name: np.concatenate([part[name] for part in parts]) for name in columns}
+        # Rows without episodes may part anywhere.
+        ends = np.ones(len(lanes), bool) if self._done is None else _flags(columns[self._done])
+        return {
+            shard: (
+                Rows(self._schema, runs, {n: c.take(rows, 0) for n, c in columns.items()}),
+                ticket - rows,
+            )
+            for shard, (rows, runs) in self._router.route(lanes, ends).items()
+        }
+
+
+def _flags(column: Array) -> Array:
+    numbers = column.view(column.dtype[0]) if column.dtype.names else column
+    return np.asarray(numbers.reshape(len(column), -1).any(axis=1))

@@ -1,0 +1,77 @@
+"""Reads rows from the shards by slot and by episode."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+import replaystore as rs
+from replaystore_ray._messages import Array
+
+if TYPE_CHECKING:
+    from replaystore_ray._storage import RayStorage
+
+
+def as_slots(index: Any) -> Array:
+    array = index.numpy(force=True) if isinstance(index, torch.Tensor) else np.asarray(index)
+    if isinstance(index, tuple) or (array.size and array.dtype.kind not in "iu"):
+        raise rs.SlotError(f"Index a sharded buffer with slots or a slice, not {index!r:.80}.")
+    return array.astype(np.int64)
+
+
+def read_rows(storage: RayStorage, index: Any, keys: Any) -> Any:
+    """A slice counts through the live rows. Any other index holds slots."""
+    statuses, client, schema = storage.synchronise(), storage.client, storage.schema
+    if isinstance(index, slice):
+        lengths = [status.length for status in statuses]
+        rows, starts = np.arange(*index.indices(sum(lengths))), np.cumsum([0, *lengths])
+        owners = starts.searchsorted(rows, "right") - 1
+        slots = rows - starts[owners] + client.bounds[owners]
+    else:
+        slots = as_slots(index)
+    flat = slots.reshape(-1)
+    if flat.size and (schema is None or not 0 <= flat.min() <= flat.max() < client.bounds[-1]):
+        raise rs.SlotError(
+            "An index is not the slot of a row. In a sharded buffer a batch's 'index' holds "
+            "slots, but what add() and extend() return does not."
+        )
+    if schema is None:
+        return []
+    names = tuple(schema.fields)
+    if keys is not None:
+        names = schema.select([keys] if isinstance(keys, str | int) else keys)
+    columns = {name: schema.fields[name].empty(flat.size) for name in names}
+    owners = client.shard_of(flat)
+    refs = {s: client.call(s, "read", flat[owners == s], names) for s in np.unique(owners).tolist()}
+    for shard, ref in refs.items():
+        for name, column in client.fetch(shard, ref).items():
+            columns[name][owners == shard] = column
+    return storage.rebuild(columns, slots.shape)
+
+
+class Episodes(Sequence[Any]):
+    """Each shard's episodes in turn, oldest first. Each is fetched when it is asked for."""
+
+    def __init__(self, storage: RayStorage) -> None:
+        storage.synchronise()
+        self._storage = storage
+        self._tokens, counts = zip(*storage.client.ask_all("list_episodes"), strict=True)
+        self._starts = np.cumsum([0, *counts])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: int | slice) -> Any:
+        chosen, client = range(len(self))[index], self._storage.client
+        if isinstance(chosen, range):
+            return [self[number] for number in chosen]
+        shard = int(self._starts.searchsorted(chosen, "right")) - 1
+        ref = client.call(shard, "episode", self._tokens[shard], chosen - self._starts.item(shard))
+        columns = {name: column.copy() for name, column in client.fetch(shard, ref).items()}
+        return self._storage.rebuild(columns, (len(next(iter(columns.values()))),))

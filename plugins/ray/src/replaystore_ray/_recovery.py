@@ -1,0 +1,153 @@
+"""A shard's life: starting, saving, loading, and coming back after a kill."""
+
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import replaystore as rs
+from replaystore import formats
+from replaystore_ray._board import Board
+from replaystore_ray._messages import Loss, Piece, Plan, Source, Status
+from replaystore_ray._pieces import folder_of, native, open_piece, versions_to_keep
+
+
+class Progress(NamedTuple):
+    """What a shard leaves on the board before it answers, for its next life to read."""
+
+    epoch: str = ""
+    added: int = 0
+    highest_id: int = 0
+    losses: tuple[Loss, ...] = ()
+
+
+def takes_priorities(sampler: Any) -> bool:
+    return isinstance(getattr(sampler, "starts", sampler), rs.SupportsPriorities)
+
+
+class RecoveringShard:
+    """The constructor cannot fail, so that a problem reaches a caller instead of Ray's log."""
+
+    def __init__(self, plan: Plan, index: int) -> None:
+        self.options, self.index, self._arguments = plan.options, index, plan.arguments
+        self.ranked = takes_priorities(plan.arguments["sampler"])
+        self._board = Board(plan.name)
+        earlier = self._board.get(f"progress/{index}")
+        self.restarted, self._usable = earlier is not None, False
+        self._progress: Progress = earlier or Progress()
+        #: Added to the buffer's write ids, which a load winds back, so that none is used twice.
+        self.id_offset = 0
+        self.taken: dict[str, int] = {}
+        self._schema: tuple[rs.Schema | None, str | None] = None, None
+        self._saves: dict[str, tuple[Future[None], Any, str, dict[str, int]]] = {}
+
+    @cached_property
+    def buffer(self) -> rs.ReplayBuffer:
+        if self.options.path:
+            self.options.path.mkdir(parents=True, exist_ok=True)
+        return rs.ReplayBuffer(self.options.shard_storage(self.index), **self._arguments)
+
+    def ready(self) -> rs.ReplayBuffer:
+        if not self._usable:
+            if self.restarted:
+                self._recover()
+            self._usable = True
+            self.record_progress()
+        return self.buffer
+
+    def _recover(self) -> None:
+        epoch, source = self._board.get("epoch") or "", self._board.get("source")
+        source = source if source and source.epoch == epoch else None
+        try:
+            self._fill(source)
+        except rs.ReplayStoreError as error:
+            # Coming back empty would let the next save replace a checkpoint that may be good.
+            raise rs.StorageError(
+                f"Shard {self.index} restarted and cannot load its last checkpoint: {error} "
+                "Make it readable again, or call load() or clear()."
+            ) from error
+        before = self._progress
+        rows = max(before.added - self.buffer.write_count, 0) if before.epoch == epoch else 0
+        place = (str(source.location), source.version) if source else (None, None)
+        losses = (*before.losses, Loss(self.index, rows, *place))
+        self._progress = before._replace(epoch=epoch, losses=losses)
+        self.taken = dict(source.pieces[self.index].taken) if source else {}
+
+    def _fill(self, source: Source | None) -> None:
+        self.id_offset = self._progress.highest_id
+        self._settle()
+        self.buffer.clear()
+        if source is not None:
+            piece = source.pieces[self.index]
+            with open_piece(source.location, self.index, piece):
+                self.buffer.load(
+                    folder_of(source.location, self.index),
+                    version=piece.version,
+                    keep_newest=source.keep_newest,
+                    allow_pickle=source.allow_pickle,
+                )
+
+    def begin_epoch(self, epoch: str, source: Source | None) -> None:
+        self._fill(source)
+        self._progress, self._usable = self._progress._replace(epoch=epoch), True
+        self.record_progress()
+
+    def record_progress(self) -> None:
+        ledger = self.buffer.storage.ledger
+        highest = self.id_offset + ledger.newest_write_id
+        self._progress = self._progress._replace(added=ledger.added, highest_id=highest)
+        self._board.put(f"progress/{self.index}", self._progress)
+
+    def status(self) -> Status:
+        buffer = self.ready()
+        if (schema := buffer.storage.schema) is not self._schema[0]:
+            self._schema = schema, schema.model_dump_json() if schema else None
+        epoch, _, _, losses = self._progress
+        text = self._schema[1] if len(buffer) else None
+        return Status(epoch, len(buffer), buffer.write_count, text, losses)
+
+    def require_schema(self, text: str) -> None:
+        if text == self.status().schema:
+            return
+        storage = self.buffer.storage
+        wanted = storage.adapt(rs.Schema.model_validate_json(text))
+        if wanted != storage.schema:
+            if len(storage) or text != self._board.get("schema"):
+                raise rs.SchemaError("A load has changed the schema since these rows were added.")
+            with storage.replacing(wanted):
+                pass
+
+    def _settle(self) -> None:
+        """Wait out any save. Its failure is for the client that began it, if that still lives."""
+        with suppress(Exception):
+            self.buffer.wait_for_save()
+
+    def begin_save(
+        self, token: str, location: formats.Location, needed: int | None, options: dict[str, Any]
+    ) -> None:
+        """Save in the background, so that writes and draws go on."""
+        buffer, folder = self.ready(), folder_of(location, self.index)
+        self._settle()
+        future = buffer.save(folder, wait=False, keep=versions_to_keep(folder, needed), **options)
+        self._saves[token] = future, folder, self._progress.epoch, dict(self.taken)
+
+    def finish_save(self, token: str) -> tuple[str, Piece] | None:
+        """The epoch and the piece that were saved, or None while the save runs."""
+        if token not in self._saves:
+            raise rs.StorageError(f"Shard {self.index} restarted during the save. Save again.")
+        if not self._saves[token][0].done():
+            return None
+        future, folder, epoch, taken = self._saves.pop(token)
+        future.result()
+        with native().open(folder, None) as saved:
+            return epoch, Piece(saved.version, saved.manifest.token, taken)
+
+    def check(self, source: Source) -> None:
+        piece = source.pieces[self.index]
+        with open_piece(source.location, self.index, piece):
+            rs.verify(folder_of(source.location, self.index), version=piece.version)
+
+    def close(self) -> None:
+        if "buffer" in vars(self):
+            self._settle()
+            self.buffer.close()

@@ -1,0 +1,146 @@
+"""Directs the shards' saves, loads and clears."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+import replaystore as rs
+from replaystore import formats
+from replaystore_ray._checkpointer import RayCheckpointer, ShardedSave
+from replaystore_ray._client import Client
+from replaystore_ray._messages import Piece, Source
+from replaystore_ray._pieces import open_piece
+
+if TYPE_CHECKING:
+    from replaystore_ray._storage import RayStorage
+
+
+def checkpointer_for(storage: RayStorage, chosen: Any, allow_pickle: bool) -> RayCheckpointer:
+    spec = formats.describe("checkpointer", chosen)
+    if spec.type not in ("native", "ray"):
+        raise rs.ConfigError(
+            f"Shards save in the native format, not as {spec.type!r}. Use rs.convert() afterwards."
+        )
+    storage.synchronise()
+    checkpointer = RayCheckpointer(**spec.options)
+    options = {"transfers": checkpointer.options.transfers, "allow_pickle": allow_pickle}
+    checkpointer.saver = _Saver(storage.client, options)
+    return checkpointer
+
+
+class _Saver:
+    """It may run in another thread, so it only calls the shards, and notes nothing."""
+
+    def __init__(self, client: Client, options: dict[str, Any]) -> None:
+        self._client, self._options, self._epoch = client, options, ""
+
+    def save_shards(self, location: formats.Location, committed: list[Piece]) -> list[Piece]:
+        client, token = self._client, secrets.token_hex(8)
+        source = client.board.get("source")
+        needed = [committed, source.pieces if source and source.location == location else []]
+        refs = {}
+        for shard in client.shards:
+            oldest = min((p[shard].version for p in needed if shard < len(p)), default=None)
+            refs[shard] = client.call(shard, "begin_save", token, location, oldest, self._options)
+        epochs, pieces = zip(*self._wait(refs, token), strict=True)
+        if len(set(epochs)) > 1:
+            raise rs.StorageError("The buffer was loaded or cleared during the save. Save again.")
+        self._epoch = epochs[0]
+        for shard, piece in enumerate(pieces):
+            try:
+                with open_piece(location, shard, piece):
+                    pass
+            except rs.CorruptionError as error:
+                raise rs.StorageError(
+                    f"Shard {shard}'s save is not visible from here. Every process must reach the "
+                    f"same files at {location}. {error}"
+                ) from error
+        return list(pieces)
+
+    def _wait(self, refs: dict[int, Any], token: str) -> list[tuple[str, Piece]]:
+        """Even after one has failed, so that nothing is written once the caller hears of it."""
+        client, done, failures, pause = self._client, {}, [], 0.002
+        while refs:
+            waiting = []
+            for shard, ref in refs.items():
+                try:
+                    if (result := client.fetch(shard, ref)) is None:
+                        waiting.append(shard)
+                    else:
+                        done[shard] = result
+                except rs.ReplayStoreError as error:
+                    failures.append(error)
+            time.sleep(pause := min(1.5 * pause, 0.2) if waiting else 0)
+            refs = {shard: client.call(shard, "finish_save", token) for shard in waiting}
+        if failures:
+            raise failures[0]
+        return [done[shard] for shard in client.shards]
+
+    def committed(self, location: formats.Location, version: int, pieces: list[Piece]) -> None:
+        board, pickled = self._client.board, self._options["allow_pickle"]
+        if (board.get("epoch") or "") == self._epoch:
+            board.put("source", Source(self._epoch, location, version, pieces, False, pickled))
+
+
+@contextmanager
+def loading(
+    storage: RayStorage, saved: formats.Saved, keep_newest: bool, allow_pickle: bool
+) -> Iterator[formats.Saved]:
+    if not isinstance(saved, ShardedSave):
+        raise rs.ConfigError(
+            f"{saved.path} is not a sharded checkpoint. Open it with rs.load(), and extend() this "
+            "buffer with its episodes()."
+        )
+    client, options = storage.client, storage.options
+    if len(saved.pieces) != options.shards:
+        raise rs.ConfigError(
+            f"The checkpoint has {len(saved.pieces)} shards, but this buffer has {options.shards}. "
+            "Open it with rs.load(url, storage='tensor'), and extend() with its episodes()."
+        )
+    for shard, length in enumerate(saved.lengths):
+        if length > options.shard_capacity(shard) and not keep_newest:
+            raise rs.ConfigError(
+                f"Shard {shard} saved {length} rows, but has room for "
+                f"{options.shard_capacity(shard)}. Raise the capacity, or pass keep_newest=True."
+            )
+    schema = saved.manifest.tables["main"].row_schema
+    if schema and not allow_pickle and any(f.kind == "object" for f in schema.fields.values()):
+        raise rs.ConfigError(
+            "The rows may hold pickles. If you trust them, pass allow_pickle=True."
+        )
+    source = Source("", saved.location, saved.version, saved.pieces, keep_newest, allow_pickle)
+    client.ask_all("check", source)
+    yield saved.own
+    try:
+        replace_rows(storage, source)
+    except rs.ReplayStoreError:
+        with suppress(rs.ReplayStoreError):
+            replace_rows(storage, None)
+        raise
+
+
+def replace_rows(storage: RayStorage, source: Source | None) -> None:
+    """Load or clear every shard. Once this returns, no client serves an earlier row."""
+    client, epoch = storage.client, secrets.token_hex(8)
+    with storage.lock:
+        if storage.closed:
+            raise rs.StorageError("This buffer is closed.")
+        client.check_usable()
+        storage.drawer.discard()
+        storage.outbox.send()
+        storage.outbox.delivery.wait()
+        storage.outbox.delivery.failures.clear()  # Those rows would be gone now in any case.
+        source = source and source._replace(epoch=epoch)
+        client.board.put("source", source)
+        client.board.put("epoch", epoch)
+        statuses, waits = zip(*client.ask_all("replace", client.name, epoch, source), strict=True)
+        for shard, status in enumerate(statuses):
+            client.note(shard, status)
+        if any(status.schema for status in statuses):
+            client.board.put("schema", client.schema)
+        time.sleep(max(*waits, 0))
+        storage.check_health()

@@ -1,0 +1,243 @@
+"""The `ray` storage: this process's handle on rows that actors hold."""
+
+import itertools
+import secrets
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, suppress
+from typing import Any, NoReturn
+
+import numpy as np
+import ray
+import torch
+
+import replaystore as rs
+from replaystore import formats
+from replaystore_ray import _client, _saving
+from replaystore_ray._client import Client
+from replaystore_ray._drawing import Drawer
+from replaystore_ray._engine import RayEngine
+from replaystore_ray._messages import Array, Loss, Plan, Status
+from replaystore_ray._options import RayOptions
+from replaystore_ray._outbox import Outbox
+from replaystore_ray._reading import as_slots, read_rows
+
+
+class _Flattened(Exception):
+    """Carries checked columns out of `put`, before it would write them."""
+
+
+def _stop_at_plan(_: Any, *flattened: Any) -> NoReturn:
+    raise _Flattened(*flattened)
+
+
+class RayStorage(rs.BaseStorage):
+    """Rows in `shards` Ray actors, which start when a `ReplayBuffer` takes the storage.
+
+    A pickled copy is another client of the same shards. Only closing the original stops them.
+    """
+
+    Options = RayOptions
+
+    def open(self) -> None:
+        _client.require_ray()
+        self._client: Client | None = None
+        self._owner = self.holds_numpy = False
+        self._adopted: str | None = None
+        self.lane_numbers = itertools.count()
+
+    def side_array(self, name: str, size: int, dtype: Any) -> Array:
+        return super().side_array(name, min(size, 8), dtype)  # The shards keep the real ones.
+
+    def engine(self, *, writer: Any, num_envs: int | None, **arguments: Any) -> rs.Engine:
+        sampler = arguments["sampler"]
+        _check_components(sampler, writer)
+        if self._client is None:
+            self._start(Plan(secrets.token_hex(8), self.options, arguments))
+        elif _essence(arguments) != _essence(self.client.plan.arguments):
+            raise rs.ConfigError(
+                "These shards already run with another sampler, done_key, n_step or gamma."
+            )
+        return RayEngine(self, sampler, num_envs)
+
+    def _start(self, plan: Plan) -> None:
+        client = Client(plan, _client.start_actors(plan))
+        try:
+            self._connect(client, client.ask_all("holds_objects")[0], first=0)
+            client.poll()
+            if client.schema is not None:  # The shards reopened rows under `path`.
+                client.board.put("schema", client.schema)
+        except BaseException:
+            self._client = None
+            _client.stop_actors(client.actors)
+            client.board.erase()
+            raise
+        self._owner = True
+
+    def _connect(self, client: Client, holds_objects: bool, first: int) -> None:
+        self._client, self.outbox = client, Outbox(client, self.lock, first)
+        self.drawer = Drawer(client, self.outbox)
+        vars(self)["holds_objects"] = holds_objects  # As the shards' storage does.
+
+    @property
+    def client(self) -> Client:
+        if self._client is None:
+            raise rs.ConfigError("A 'ray' storage works only through a ReplayBuffer.")
+        return self._client
+
+    # What users call.
+
+    def flush(self) -> None:
+        """Wait until the shards have this client's writes, and drop the batches drawn ahead."""
+        with self.lock:
+            self.check_health()
+            self.drawer.discard()
+            self.outbox.flush()
+            self.check_health()
+
+    def losses(self) -> list[Loss]:
+        """A record of each restart: the `shard`, its lost `rows`, `checkpoint` and `version`."""
+        return [loss for status in self.synchronise() for loss in status.losses]
+
+    def lengths(self) -> list[int]:
+        """The number of rows in each shard."""
+        return [status.length for status in self.synchronise()]
+
+    def __len__(self) -> int:
+        return 0 if self._client is None or self.closed else sum(self.lengths())
+
+    def get(self, index: Any, keys: Any = None) -> Any:
+        with self.lock:
+            return read_rows(self, index, keys)
+
+    def __iter__(self) -> Iterator[Any]:
+        spans = zip(self.client.bounds.tolist(), self.lengths(), strict=False)
+        return (self.get(first + row) for first, length in spans for row in range(length))
+
+    def contains(self, index: Any) -> Any:
+        live = self.are_live(as_slots(index))
+        return torch.from_numpy(live) if live.ndim else bool(live)
+
+    def clear(self) -> None:
+        _saving.replace_rows(self, None)
+
+    def close(self) -> None:
+        if self.closed or self._client is None:
+            return super().close()
+        try:
+            self.wait_for_save()
+            with self.lock:
+                self.outbox.stop_timer()
+                self.outbox.flush()
+        finally:
+            super().close()
+            if self._owner and ray.is_initialized():
+                with suppress(rs.ConfigError):  # A fork owns nothing.
+                    self.client.check_usable()
+                    _client.stop_actors(self.client.actors)
+                    self.client.board.erase()
+        return None
+
+    def _no_rows(self, *_: Any, **__: Any) -> NoReturn:
+        raise rs.ConfigError(
+            "A sharded buffer is written with add() and extend(), and its rows cannot be assigned "
+            "or reached as one storage's."
+        )
+
+    set = read = write = _no_rows
+
+    def allocate(self, schema: rs.Schema) -> None:
+        self._adopted = None
+
+    # What the engine and core call.
+
+    def check_health(self) -> None:
+        """Raise or warn about what went wrong meanwhile, and follow the shards' schema."""
+        if self.closed:
+            raise rs.StorageError("This buffer is closed.")
+        client = self.client
+        self.outbox.raise_failure()
+        client.report_losses()
+        if client.schema != self._adopted and client.schema is not None:
+            schema = rs.Schema.model_validate_json(client.schema)
+            self.outbox.use_schema(schema, client.plan.arguments["done_key"])
+            self.adopt(schema)
+            types = set(_leaf_types(schema.tree))
+            self.holds_numpy = "numpy" in types and "tensor" not in types
+            self._adopted = client.schema
+
+    def synchronise(self) -> list[Status]:
+        """Deliver this client's writes, and ask every shard how it stands."""
+        with self.lock:
+            self.check_health()
+            self.outbox.flush()
+            self.client.poll()
+            self.check_health()
+            return list(self.client.statuses)
+
+    def are_live(self, slots: Array) -> Array:
+        lengths, client = np.array([*self.lengths(), 0]), self.client
+        owners = client.shard_of(slots)
+        return np.asarray((slots >= 0) & (slots - client.bounds[owners] < lengths[owners]))
+
+    def columns_of(self, data: Any, dims: int) -> tuple[rs.Columns, tuple[int, ...]]:
+        """Check and flatten data. The first write of any client fixes the schema for all."""
+        client = self.client
+        if client.schema is None:
+            client.check_usable()
+            client.schema = client.board.get("schema")
+            self.check_health()
+        try:
+            self.put(data, dims, _stop_at_plan)
+        except _Flattened as flattened:
+            schema, columns, batch = flattened.args
+        if client.schema is None:
+            client.schema = client.board.claim("schema", schema.model_dump_json())
+            self.check_health()
+            return self.columns_of(data, dims)
+        return columns, batch
+
+    def shard_checkpointer(self, chosen: rs.Checkpointer, allow_pickle: bool) -> rs.Checkpointer:
+        return _saving.checkpointer_for(self, chosen, allow_pickle)
+
+    def loading_shards(
+        self, saved: formats.Saved, keep_newest: bool, allow_pickle: bool
+    ) -> AbstractContextManager[formats.Saved]:
+        return _saving.loading(self, saved, keep_newest, allow_pickle)
+
+    def __getstate__(self) -> dict[str, Any]:
+        client = self.client
+        return {"client": (client.plan, client.actors, client.warned), "any": self.holds_objects}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        client = Client(*state["client"])
+        RayStorage.__init__(self, **client.options.model_dump(exclude_unset=True))
+        self._connect(client, state["any"], first=secrets.randbelow(len(client.shards)))
+
+    def __repr__(self) -> str:
+        options = self.options
+        return f"RayStorage({options.shards} shards of {options.storage}, {self.capacity} rows)"
+
+
+def _leaf_types(node: Any) -> list[str]:
+    children = getattr(node, "children", None)
+    return [node.type] if children is None else [t for c in children for t in _leaf_types(c)]
+
+
+def _check_components(sampler: Any, writer: Any) -> None:
+    is_slice = formats.describe("sampler", sampler).type == "slice"
+    rows = formats.describe("sampler", sampler.starts if is_slice else sampler).type
+    if rows not in ("uniform", "prioritized"):
+        raise rs.ConfigError(
+            f"Shards cannot share the sampler {rows!r}, as the odds of its draws are not known. "
+            "Use uniform, prioritized, or slice with starts of either kind."
+        )
+    if (name := formats.describe("writer", writer).type) != "round_robin":
+        raise rs.ConfigError(f"Shards take the writer 'round_robin' alone, not {name!r}.")
+
+
+def _essence(arguments: dict[str, Any]) -> list[Any]:
+    """What clients of the same shards must agree on. Each has its own beta."""
+    sampler = arguments["sampler"]
+    parts = [sampler, getattr(sampler, "starts", sampler)]
+    options = [(type(p), p.options.model_dump(exclude={"beta", "starts"})) for p in parts]
+    return [options, arguments | {"sampler": None}]
