@@ -300,3 +300,25 @@ def test_a_trainer_sets_priorities_and_checkpoints_them(backend, tmp_path, monke
     trainer_over(resumed, **options()).load_from_file(tmp_path / "run")
     assert torch.equal(resumed.priorities(), buffer.priorities())
     assert (resumed.sample(32) == buffer.sample(32)).all()
+
+
+@pytest.mark.parametrize("num_envs", [None, 2])
+def test_a_new_id_within_a_batch_begins_an_episode(num_envs):
+    buffer, done = make(num_envs=num_envs), torch.zeros(2, 4, 1, dtype=torch.bool)
+    ids = torch.tensor([[0, 2, 2, 2], [1, 1, 1, 1]])
+    steps = TensorDict(collector={"traj_ids": ids}, next={"done": done}, batch_size=[2, 4])
+    assert (buffer[buffer.extend(steps)] == steps).all()
+    assert sorted(len(episode) for episode in buffer.episodes()) == [1, 3, 4]
+
+
+@pytest.mark.parametrize("same_adapter", [True, False])
+def test_steps_are_not_joined_to_the_open_episodes_of_a_checkpoint(batches, same_adapter, tmp_path):
+    buffer = make(num_envs=3)
+    first, lost, later, _ = batches[0].split([2, 2, 2, 4], dim=1)
+    buffer.extend(first)
+    buffer.save(tmp_path / "saved")
+    buffer.extend(lost)
+    buffer = buffer if same_adapter else make(num_envs=3)
+    buffer.load(tmp_path / "saved", continue_episodes=True)
+    buffer.extend(later)
+    assert [len(episode) for episode in buffer.episodes()] == [2] * 6

@@ -14,6 +14,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
+import zstandard
 
 import replaystore as rs
 from replaystore._cli import main
@@ -227,7 +228,6 @@ def test_hdf5_data_must_be_in_the_file(problem, tmp_path):
 
 
 def test_zstd_rows_load(tmp_path):
-    zstandard = pytest.importorskip("zstandard")
     folder = copied("compressed-list", tmp_path)
     for file in folder.rglob("*.memmap"):
         file.write_bytes(zstandard.compress(zlib.decompress(file.read_bytes())))

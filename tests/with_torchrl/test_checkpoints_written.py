@@ -216,6 +216,18 @@ def test_an_ensemble_with_an_empty_member(tmp_path):
     assert len(set(ours.sample()["action"].tolist())) == 4
 
 
+@pytest.mark.parametrize("batch_size", [None, 4])
+def test_loading_into_an_ensemble_keeps_its_mix(batch_size, tmp_path):
+    members = [trl.ReplayBuffer(storage=trl.LazyTensorStorage(9)) for _ in range(2)]
+    for member in members:
+        member.extend(play(1, 0, 5)[0])
+    trl.ReplayBufferEnsemble(*members, batch_size=batch_size).dumps(tmp_path)
+    ours = rs.load(tmp_path)
+    ours.storage.set_mix(shares=[0, 1])
+    ours.load(tmp_path)
+    assert ours.sample(40)["member"].all()
+
+
 def test_ranked_rows_form_no_episodes(tmp_path):
     writer = trl.TensorDictMaxValueWriter(rank_key="action")
     steps = play(1, 0, 9)[0]

@@ -298,3 +298,60 @@ def test_what_cannot_work_is_refused(make):
         as_storage({"type": "ensemble", "members": {"a": {"type": "tensor", "capacity": 5}}})
     with pytest.raises(rs.ConfigError, match=r"buffer\.storage"):
         as_storage(rs.ReplayBuffer("list"))
+
+
+def test_an_edit_that_would_be_lost_is_refused(make):
+    buffer, zeros = fill(make(), 10), torch.zeros(10, dtype=torch.int64)
+    for edit in (
+        lambda: buffer.__setitem__("t", zeros),
+        lambda: buffer.set_("t", zeros),
+        lambda: buffer.set_at_("t", zeros[:2], torch.arange(2)),
+        lambda: buffer.update_({"t": zeros}),
+    ):
+        with pytest.raises(rs.ConfigError, match="whole rows"):
+            edit()
+    buffer[:] = buffer[:].set("t", zeros)
+    assert not buffer["t"].any()
+
+
+@pytest.mark.parametrize("how", ["theirs", "ours", "state_dict"])
+def test_writing_goes_on_after_loading_into_a_larger_storage(make, how, tmp_path):
+    theirs = trl.TensorDictReplayBuffer(storage=trl.LazyTensorStorage(50))
+    saved, buffer = fill(theirs if how == "theirs" else make()), make(capacity=100)
+    if how == "state_dict":
+        buffer.load_state_dict(saved.state_dict())
+    else:
+        saved.dumps(tmp_path / "saved")
+        buffer.loads(tmp_path / "saved")
+    assert buffer.extend(steps(70, 72)).tolist() == [50, 51]
+    assert buffer["t"].tolist() == list(range(20, 72))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_flattened_environments_are_saved_as_separate_episodes(make, kind, tmp_path):
+    def run(number, start, stop):
+        return steps(start, stop).set(("collector", "traj_ids"), torch.full([stop - start], number))
+
+    buffer = make(kind, capacity=20)
+    buffer.extend(torch.cat([run(0, 0, 12), run(1, 26, 38)]))  # More than fits.
+    buffer.extend(torch.cat([run(2, 52, 55), run(3, 65, 68)]))
+    buffer.add(run(3, 68, 69)[0])
+    buffer.extend(torch.cat([run(3, 69, 71), run(2, 55, 57)]))
+    buffer.dumps(tmp_path / "saved")
+    with rs.load(tmp_path / "saved" / "storage", storage="tensor") as loaded:
+        episodes = [episode["t"].tolist() for episode in loaded.episodes()]
+    runs = [(29, 38), (52, 55), (65, 71), (55, 57)]
+    assert episodes == [list(range(*bounds)) for bounds in runs]
+
+
+def test_saves_given_to_the_wrong_reader_say_what_to_do(make, tmp_path):
+    fill(make()).dumps(tmp_path / "one")
+    ensemble = trl.ReplayBufferEnsemble(fill(make()), fill(make()))
+    ensemble.dumps(tmp_path / "two")
+    ensemble.loads(tmp_path / "two")
+    for name in ("one", "two"):
+        with pytest.raises(rs.ConfigError, match=f"Open .*{name}/storage"):
+            rs.load(tmp_path / name)
+    theirs = fill(trl.TensorDictReplayBuffer(storage=trl.LazyTensorStorage(50)))
+    with pytest.raises(rs.ConfigError, match="dumps"):
+        make().load_state_dict(theirs.state_dict())

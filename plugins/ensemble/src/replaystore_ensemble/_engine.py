@@ -165,7 +165,7 @@ class EnsembleEngine:
         return {"mix": self._storage.options.model_dump(include={"weights", "shares"})}
 
     def set_state(self, saved: Any) -> None:
-        if not saved.rebuilt:
+        if not saved.rebuilt and "mix" in saved.state:  # Another library's save has none.
             self._storage.set_mix(**saved.state["mix"])
 
 

@@ -21,7 +21,7 @@ class TorchRlCheckpointer(rs.Component):
 
     def detect(self, location: Location) -> bool:
         names = location.listing()
-        return holds_buffer(location, names) or holds_storage(location, names)
+        return holds_buffer(names) or holds_storage(location, names)
 
     def save(self, location: Location, snapshot: Snapshot) -> None:
         raise rs.ReadOnlyError("The 'torchrl' format is only read. Save as 'native' instead.")

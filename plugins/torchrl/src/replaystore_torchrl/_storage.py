@@ -5,6 +5,7 @@ import sys
 from functools import partial
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,12 @@ from torchrl.data import (
 
 import replaystore as rs
 from replaystore_torchrl._columns import KeyReader, KeyView
-from replaystore_torchrl._ring import Appender, align, round_robin_writers
+from replaystore_torchrl._ring import Appender, align, align_after, round_robin_writers
 from replaystore_torchrl._sharing import is_shared, not_shared
 
 _SAMPLERS = "torchrl.data.replay_buffers.samplers."
+_BUFFERS = "torchrl.data.replay_buffers.replay_buffers."
+_EDITS = ("__setitem__", "set_", "set_at_", "update_")
 _ADD_AN_INDEX = (TensorDictRoundRobinWriter, TensorDictMaxValueWriter)
 
 
@@ -119,11 +122,19 @@ class StorageAdapter(TensorStorage):  # type: ignore[misc]
     def __getitem__(self, index: Any) -> Any:
         # A sampler takes one key from the result at once. Anyone else may keep it, and so needs
         # a copy. Only the caller tells the two apart, and a caller not recognised loses only time.
-        if sys._getframe(1).f_globals.get("__name__", "").startswith(_SAMPLERS):  # noqa: SLF001
-            if isinstance(index, slice) and index == slice(None):
+        caller = sys._getframe(1)  # noqa: SLF001
+        everything = isinstance(index, slice) and index == slice(None)
+        if _module(caller).startswith(_SAMPLERS):
+            if everything:
                 return KeyView(self._keys.whole, len(self))
             if isinstance(slots := _unwrapped(index), torch.Tensor) and slots.ndim:
                 return KeyView(partial(self._keys.at, slots), len(slots))
+        elif everything and _is_editing(caller):
+            raise rs.ConfigError(
+                "TorchRL edits a key through a view of all rows, but this storage returns copies, "
+                "so the edit would be lost. Assign whole rows: rows = buffer[index]; "
+                "rows[key] = value; buffer[index] = rows."
+            )
         return self.get(index)
 
     def contains(self, item: Any) -> Any:
@@ -183,14 +194,19 @@ class StorageAdapter(TensorStorage):  # type: ignore[misc]
 
     def loads(self, path: Any) -> None:
         self.source.load(_with_write_position(path), allow_pickle=self._allow_pickle)
-        align(self._attached_entities, self.source)
+        align_after("loads", self._attached_entities, self.source)
 
     def state_dict(self) -> dict[str, Any]:
         return self.source.state_dict(allow_pickle=self._allow_pickle)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if "_storage" in state_dict:
+            raise rs.ConfigError(
+                "This is the state dict of one of TorchRL's own storages. Load it into one, save "
+                "that buffer with dumps(), and read the folder with loads()."
+            )
         self.source.load_state_dict(state_dict, allow_pickle=self._allow_pickle)
-        align(self._attached_entities, self.source)
+        align_after("load_state_dict", self._attached_entities, self.source)
 
     def register_save_hook(self, hook: Any) -> None:
         self.source.register_save_hook(hook)
@@ -222,6 +238,19 @@ class StorageAdapter(TensorStorage):  # type: ignore[misc]
 
     def __repr__(self) -> str:
         return f"as_storage({self.source!r})"
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def _is_editing(frame: FrameType | None) -> bool:
+    """Whether a TorchRL buffer is reading its rows in order to change them in place."""
+    while frame is not None and _module(frame).startswith("torchrl."):
+        if frame.f_code.co_name in _EDITS and _module(frame).startswith(_BUFFERS):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _unwrapped(index: Any) -> Any:

@@ -12,7 +12,7 @@ import torch
 
 import replaystore as rs
 
-_IDS, _MASK = ("collector", "traj_ids"), ("collector", "mask")
+IDS, _MASK = ("collector", "traj_ids"), ("collector", "mask")
 _NOT_OBSERVED = {"done", "terminated", "truncated", "reward"}
 #: Trajectories that are abandoned never say so. Past this many open ones, the oldest is closed.
 _MOST_OPEN = 4096
@@ -34,6 +34,7 @@ class Trajectories(threading.local):
         self._free: list[str] = []
         self._named = 0
         self._last_step: tuple[Any, dict[Any, torch.Tensor]] | None = None
+        self._generation = -1
 
     def write(self, steps: Any) -> torch.Tensor:
         """Write [..., time] steps. Return their slots in that shape, with -1 for padding."""
@@ -53,11 +54,26 @@ class Trajectories(threading.local):
                 f"{list(steps.batch_size)}. Without num_envs it takes batches of any shape."
             )
         steps = steps if steps.batch_dims == 2 else steps.reshape(count, -1)
-        mask, ids = steps.get(_MASK, None), steps.get(_IDS, None)
+        mask, ids = steps.get(_MASK, None), steps.get(IDS, None)
         if mask is not None and not mask.all():
             raise rs.SchemaError("Padded trajectories need a buffer without num_envs.")
-        pairs = _observations(steps)
-        if self._last_step is not None:
+        cuts: list[int] = []
+        done = steps.get(self._buffer.settings.done_key, None)
+        if ids is not None:  # A reset within the batch may have set no done flag.
+            changes = (ids[:, 1:] != ids[:, :-1]).unsqueeze(-1).flatten(2).any(-1)
+            if done is not None:
+                changes &= ~done[:, :-1].unsqueeze(-1).flatten(2).any(-1).bool().to(changes.device)
+            cuts = (changes.any(0).nonzero()[:, 0] + 1).tolist()
+        if not cuts:
+            return self._write_unbroken(steps)
+        bounds = pairwise([0, *cuts, steps.batch_size[1]])
+        return torch.cat([self._write_unbroken(steps[:, a:b]) for a, b in bounds], dim=1)
+
+    def _write_unbroken(self, steps: Any) -> torch.Tensor:
+        ids, pairs = steps.get(IDS, None), _observations(steps)
+        if self._last_step is None or self._generation != self._current_generation():
+            self._buffer.end_episodes()  # Whatever is open, as after a load, is not this batch's.
+        else:
             last_ids, expects = self._last_step
             same = torch.ones(len(steps), dtype=torch.bool)
             if ids is not None and last_ids is not None:
@@ -69,14 +85,19 @@ class Trajectories(threading.local):
         slots = self._buffer.extend(steps)
         expects = {key: after[:, -1].clone() for key, (_, after) in pairs.items()}
         self._last_step = None if ids is None else ids[:, -1].clone(), expects
+        self._generation = self._current_generation()
         return slots
+
+    def _current_generation(self) -> int:
+        parts = self._buffer.members.values() or [self._buffer]
+        return sum(part.storage.ledger.generation for part in parts)
 
     def _write_apart(self, steps: Any) -> torch.Tensor:
         """One write for each run of steps from one trajectory."""
         time = steps.batch_size[-1]
         rows = steps if steps.batch_dims == 1 else steps.reshape(-1)
         envs = torch.arange(len(rows)) // time
-        ids, mask = rows.get(_IDS, None), rows.get(_MASK, None)
+        ids, mask = rows.get(IDS, None), rows.get(_MASK, None)
         done = rows.get(self._buffer.settings.done_key, None)
         # Without ids, an environment's position stands in. Negative, so that no id is the same.
         names = -2 - envs if ids is None else ids.reshape(len(rows), -1)[:, 0].cpu()

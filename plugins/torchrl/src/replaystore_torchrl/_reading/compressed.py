@@ -8,10 +8,10 @@ import zlib
 from array import array
 from collections.abc import Iterator
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import numpy as np
+import zstandard
 
 import replaystore as rs
 from replaystore_torchrl._reading.detection import COMPRESSED
@@ -164,16 +164,12 @@ def _inflate(file: Entry, size: int) -> bytes:
 
 
 def _unzstd(packed: bytes, limit: int) -> bytes:
-    try:
-        zstd = import_module("zstandard")
-    except ImportError:
-        raise rs.PluginError("These rows are compressed with zstd. Install zstandard.") from None
     pieces = []
     try:
-        with zstd.ZstdDecompressor().stream_reader(packed) as reader:
+        with zstandard.ZstdDecompressor().stream_reader(packed) as reader:
             while limit > 0 and (piece := reader.read(min(limit, _PIECE))):
                 pieces.append(piece)
                 limit -= len(piece)
-    except zstd.ZstdError as error:
+    except zstandard.ZstdError as error:
         raise ValueError(str(error)) from None
     return b"".join(pieces)

@@ -11,11 +11,10 @@ COMPRESSED = "data_indices.json"
 _HDF5 = b"\x89HDF\r\n\x1a\n"  # replaystore's own files begin with a seal instead.
 
 
-def holds_buffer(location: Location, names: Collection[str]) -> bool:
-    if BUFFER not in names and not {"storage", "writer", "prefetch.pkl"} <= set(names):
+def holds_buffer(names: Collection[str]) -> bool:
+    if "manifest.json" in names:
         return False
-    # Around one of replaystore's storages, TorchRL's buffer saves our own format.
-    return "manifest.json" not in {*names, *(location / "storage").listing()}
+    return BUFFER in names or {"storage", "writer", "prefetch.pkl"} <= set(names)
 
 
 def holds_storage(location: Location, names: Collection[str]) -> bool:

@@ -30,7 +30,7 @@ _NO_ROWS = {"row_schema": None, "capacity": None} | dict.fromkeys(
 def open_checkpoint(location: Location, options: ReadOptions, stack: ExitStack) -> Saved:
     storage = root = Entry(location)
     writer = sampler = batch_size = None
-    if detection.holds_buffer(location, root.names()):
+    if detection.holds_buffer(root.names()):
         storage, writer, sampler = root / "storage", root / "writer", root / "sampler"
         with (root / detection.BUFFER).document() as about:
             batch_size = count(about["batch_size"] or 0) or None
@@ -67,6 +67,11 @@ class _Save:
 
     def rows(self, folder: Entry, head: Head | None) -> Rows:
         names = folder.names()
+        if "manifest.json" in names:
+            raise rs.ConfigError(
+                f"TorchRL saved this buffer through as_storage, so its rows are a replaystore "
+                f"checkpoint of their own. Open {folder} instead."
+            )
         if file := detection.hdf5_file(folder.location, names):
             from replaystore_torchrl._reading.hdf5 import read_hdf5
 
@@ -93,10 +98,13 @@ class _Save:
             if size > _MOST_MEMBERS:
                 raise ValueError(f"it counts {size} members")
         names = [str(number) for number in range(size)]
-        main = self.tables["main"] = {"storage": {"type": "ensemble"}, "members": names, **_NO_ROWS}
-        if batch_size:  # Otherwise a buffer that loads this may as well keep its own mix.
-            main["buffer"] = _buffer({"type": "uniform"}, {"batch_size": batch_size})
-            main["state"] = _state(0) | {"mix": {}}
+        self.tables["main"] = {
+            "storage": {"type": "ensemble"},
+            "members": names,
+            "buffer": _buffer({"type": "uniform"}, {"batch_size": batch_size}),
+            "state": _state(0),
+            **_NO_ROWS,
+        }
         for name in names:
             head = None if int(name) in empty else _head(writer and writer / name)
             rows = Rows() if int(name) in empty else self.rows(storage / name, head)
