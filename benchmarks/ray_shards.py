@@ -52,13 +52,13 @@ def _beside_torchrl(ours: Any, rows: Any) -> Iterator[Row]:
         (f"Sample, {BATCH} rows a call", sample, CALLS * BATCH, 2),
         (
             "One client inserts and samples in turn",
-            partial(alternate, parts=small[:32]),
-            32 * BATCH,
+            partial(alternate, parts=small[:16]),
+            16 * BATCH,
             None,
         ),
     ]
     for work, call, count, target in works:
-        best = best_times({"ours": partial(call, ours), PEER: partial(call, theirs)}, repeats=4)
+        best = best_times({"ours": partial(call, ours), PEER: partial(call, theirs)}, repeats=3)
         ratio = best[PEER] / best["ours"]
         goal = verdict(f"at least {target}x", ratio >= target) if target else ""
         rates = [f"{count / seconds:,.0f} rows/s" for seconds in best.values()]
@@ -83,9 +83,9 @@ def _costs(ours: Any, rows: Any) -> Iterator[Row]:
         return (after[0] - before[0]) / calls, (after[1] - before[1]) / calls
 
     for work, call, calls, units in (
-        ("a call to one shard", client.poll, 500, SHARDS),
-        ("an inserted row, calls included", partial(ours.extend, part), 4096, BATCH),
-        ("a sampled row, calls included", ours.sample, 4096, BATCH),
+        ("a call to one shard", client.poll, 200, SHARDS),
+        ("an inserted row, calls included", partial(ours.extend, part), 1024, BATCH),
+        ("a sampled row, calls included", ours.sample, 1024, BATCH),
     ):
         mine, theirs = (seconds / units * 1e6 for seconds in spent(call, calls))
         yield Row(f"CPU time for {work}", f"client {mine:.2f} µs, shard {theirs:.2f} µs")

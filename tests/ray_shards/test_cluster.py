@@ -157,6 +157,16 @@ def test_episodes_stay_whole_across_batches_and_shards_fill_evenly(sharded):
     assert np.ptp(buffer.storage.lengths()) <= 21
 
 
+def test_a_large_batch_goes_through_the_object_store(sharded):
+    buffer = sharded(120_000)
+    buffer.extend(steps(0, 100_000))
+    rows = buffer[:]
+    assert_whole(rows)
+    assert sorted(ids(rows)) == list(range(100_000))
+    assert np.ptp(buffer.storage.lengths()) <= 40
+    assert_whole(buffer.sample(10_000))
+
+
 def test_env_ids_and_end_episodes(sharded):
     buffer = sharded(num_envs=2)
     buffer.add(steps_numbered(torch.tensor([0, 10])))

@@ -10,7 +10,7 @@ from ray.exceptions import RayActorError, RayError
 
 import replaystore as rs
 from replaystore_ray._client import Client, explained
-from replaystore_ray._messages import Array, Receipt, Rows, Update
+from replaystore_ray._messages import Array, Receipt, Rows, Update, pack
 
 _IN_FLIGHT, _ATTEMPTS, _RECEIPTS = 4, 5, 16
 
@@ -53,8 +53,8 @@ class Delivery:
 
     def _submit(self, shard: int, message: _Message, first: bool) -> None:
         self._client.check_usable()
-        arguments = self._client.name, message.number, first, message.update, message.rows
-        message.ref = self._writes[shard].remote(*arguments)
+        parts = pack(message.update, message.rows)
+        message.ref = self._writes[shard].remote(self._client.name, message.number, first, *parts)
 
     def _settle_oldest(self, shard: int) -> None:
         message = self._queues[shard][0]

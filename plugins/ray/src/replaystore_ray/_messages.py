@@ -1,5 +1,6 @@
 """What clients and shards send each other."""
 
+import pickle
 from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from replaystore_ray._options import RayOptions
 Array: TypeAlias = NDArray[Any]
 #: Stands in an update for the write id of whichever row is in the slot.
 ANY_WRITE = -1
+_INLINE_BYTES, _MOST_INLINE_BYTES = 96_000, 1 << 20
 
 
 class Plan(NamedTuple):
@@ -58,6 +60,25 @@ class Update(NamedTuple):
     slots: Array
     write_ids: Array
     priorities: Array
+
+
+def pack(update: Update | None, rows: Rows | None) -> list[Any]:
+    """A message as arguments. Ray sends small ones directly, and that beats the object store
+    up to about a megabyte.
+    """
+    columns = rows.columns.values() if rows else ()
+    if (
+        any(c.dtype.hasobject for c in columns)
+        or sum(c.nbytes for c in columns) > _MOST_INLINE_BYTES
+    ):
+        return [(update, rows)]
+    raw = pickle.dumps((update, rows), protocol=5)
+    return [raw[start : start + _INLINE_BYTES] for start in range(0, len(raw), _INLINE_BYTES)]
+
+
+def unpack(parts: tuple[Any, ...]) -> tuple[Update | None, Rows | None]:
+    update, rows = pickle.loads(b"".join(parts)) if isinstance(parts[0], bytes) else parts[0]
+    return update, rows
 
 
 class Receipt(NamedTuple):

@@ -12,7 +12,7 @@ class RayOptions(rs.StorageOptions):
     shards: rs.Count = pydantic.Field(le=4096)
     storage: dict[str, Any] = {"type": "tensor"}
     path: rs.LocalPath | None = None
-    write_batch: rs.Count = 4096
+    write_batch: rs.Count = 65536
     write_delay: float = pydantic.Field(default=0.1, gt=0, le=3600)
     draw_ahead: int = pydantic.Field(default=32, ge=0, le=4096)
     max_age: float = pydantic.Field(default=1.0, gt=0, le=3600)

@@ -23,10 +23,10 @@ class Outbox:
     def __init__(self, client: Client, lock: AbstractContextManager[Any], first: int) -> None:
         self._client, self._lock, self._options = client, lock, client.options
         self._router, self.delivery = Router(len(client.shards), first), Delivery(client)
-        self._parts: list[rs.Columns] = []
+        self._staged: rs.Columns = {}  # Reused, as fresh memory costs more than the copy into it.
         self._lanes: list[Array] = []
         self._updates: list[Update] = []
-        self._count = self._bytes = 0
+        self._count = self._room = self._bytes = 0
         self._schema = ""
         self._done: str | None = None
         self._timer: threading.Timer | None = None
@@ -37,27 +37,35 @@ class Outbox:
 
     def use_schema(self, schema: rs.Schema, done_key: Any) -> None:
         self.send()
+        self._staged, self._room = {}, 0
         self._schema, name = schema.model_dump_json(), schema.find(done_key)
         self._done = name if name and schema.fields[name].kind == "tensor" else None
 
     def add_rows(self, columns: rs.Columns, lanes: Array) -> int:
         """Copy rows in, and return the first one's ticket. The others count down from it."""
-        ticket, own = self._ticket - self._count, {}
-        if not len(lanes):
+        start, stop = self._count, self._count + len(lanes)
+        ticket = self._ticket - start
+        if start == stop:
             return ticket
+        if stop > self._room:
+            self._grow(columns, max(stop, 2 * self._room))
         for name, column in columns.items():
             if column.dtype.hasobject:
-                own[name] = copy.deepcopy(column)
+                column = copy.deepcopy(column)
                 self._bytes += sum(getattr(value, "nbytes", 64) for value in column)
-            else:
-                own[name] = column.copy()
-                self._bytes += column.nbytes
-        self._parts.append(own)
+            self._staged[name][start:stop] = column
+            self._bytes += column.nbytes
         self._lanes.append(lanes)
         self._count += len(lanes)
         self.wrote = True
         self._send_when_due(self._count >= self._options.write_batch or self._bytes >= _BATCH_BYTES)
         return ticket
+
+    def _grow(self, like: rs.Columns, room: int) -> None:
+        staged = {name: np.empty((room, *c.shape[1:]), c.dtype) for name, c in like.items()}
+        for name, column in self._staged.items():
+            staged[name][: self._count] = column[: self._count]
+        self._staged, self._room = staged, room
 
     def add_update(self, update: Update) -> None:
         self._updates.append(update)
@@ -120,14 +128,14 @@ class Outbox:
         return {shard: Update(*(array[own] for array in arrays)) for shard, own in masks.items()}
 
     def _take_rows(self) -> dict[int, tuple[Rows, Array]]:
-        if not self._parts:
+        if not self._count:
             return {}
-        parts, lanes, ticket = self._parts, np.concatenate(self._lanes), self._ticket
-        self._parts, self._lanes, self._count, self._bytes = [], [], 0, 0
+        lanes, ticket = np.concatenate(self._lanes), self._ticket
+        columns = {name: column[: self._count] for name, column in self._staged.items()}
+        if self._bytes > 2 * _BATCH_BYTES:
+            self._staged, self._room = {}, 0
+        self._lanes, self._count, self._bytes = [], 0, 0
         self._ticket -= len(lanes)
-        columns = parts[0]
-        if len(parts) > 1:
-            columns = {name: np.concatenate([part[name] for part in parts]) for name in columns}
         # Rows without episodes may part anywhere.
         ends = np.ones(len(lanes), bool) if self._done is None else _flags(columns[self._done])
         return {

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,17 @@ from typing import Any
 import numpy as np
 
 import replaystore as rs
-from replaystore_ray._messages import ANY_WRITE, Array, Drawn, Plan, Receipt, Rows, Source, Update
+from replaystore_ray._messages import (
+    ANY_WRITE,
+    Array,
+    Drawn,
+    Plan,
+    Receipt,
+    Rows,
+    Source,
+    Update,
+    unpack,
+)
 from replaystore_ray._recovery import RecoveringShard
 
 _LISTINGS = 8
@@ -18,6 +29,8 @@ _LISTINGS = 8
 class Shard(RecoveringShard):
     def __init__(self, plan: Plan, index: int) -> None:
         super().__init__(plan, index)
+        # Rows in the object store are read-only, and are only read.
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         self._first_slot = plan.options.first_slot(index)
         self._gaps: Counter[str] = Counter()
         self._listings: dict[str, Sequence[Any]] = {}
@@ -27,14 +40,13 @@ class Shard(RecoveringShard):
     def holds_objects(self) -> bool:
         return bool(getattr(self.ready().storage, "holds_objects", False))
 
-    def write(
-        self, client: str, number: int, first: bool, update: Update | None, rows: Rows | None
-    ) -> Receipt | None:
+    def write(self, client: str, number: int, first: bool, *parts: Any) -> Receipt | None:
         """Apply a client's messages once each and in order, or return None to have one resent.
 
         `first` says that the client awaits no earlier message.
         """
         self.ready()
+        update, rows = unpack(parts)
         expected = self.taken.get(client, -1) + 1
         if number < expected:
             return Receipt(self.status())
@@ -61,8 +73,7 @@ class Shard(RecoveringShard):
             writer = f"{client}.{self._gaps[client]}.{lane}"
             if not continues:
                 buffer.end_episodes(writer_id=writer)
-            # Ray's arrays are read-only.
-            columns = {name: c[start : start + count].copy() for name, c in rows.columns.items()}
+            columns = {name: c[start : start + count] for name, c in rows.columns.items()}
             batch = buffer.storage.rebuild(columns, (count,))
             placed.append(buffer.extend(batch, writer_id=writer).numpy())
             start += count
