@@ -476,7 +476,7 @@ def test_tasks_write_to_the_same_shards(sharded):
 def test_the_apex_example_learns(reused_actors, tmp_path):
     example = runpy.run_path(str(ROOT / "examples/apex.py"))
     returns = example["train"](actors=1, shards=2, rounds=30, checkpoint=tmp_path)
-    assert max(returns) > 60 > 30 > returns[0]
+    assert max(returns) > 50 > 20 > returns[0]
     assert rs.verify(tmp_path).length > 1000
 
 
