@@ -15,6 +15,8 @@ SUITES = [
     "pixel_memory",
     "map",
     "datasets",
+    "llm",
+    "ray_shards",
 ]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

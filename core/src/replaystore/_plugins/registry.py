@@ -28,6 +28,8 @@ _EXTRAS |= {
     ("preprocessor", "reward_to_go"): "datasets",
     ("command", "datasets"): "datasets",
 }
+_EXTRAS |= {("checkpointer", "torchrl"): "torchrl"}
+_EXTRAS |= {(kind, "ray"): "ray" for kind in ("storage", "checkpointer")}
 _SOURCES = "atari_dqn d4rl gen_dgrl lerobot llm minari openml openx roboset vd4rl"
 _EXTRAS |= {("dataset", name): name for name in _SOURCES.split()}
 _PROGRAM = "this program"
@@ -91,6 +93,7 @@ class Registry:
         if extra := _EXTRAS.get((kind, name)):
             damaged = any(who.endswith(f"({PROJECT}-{extra})") for who in self.broken)
             state = "is installed but broken" if damaged else "is not installed"
+            extra = extra.replace("_", "-")  # The only spelling that pip before 23.3 matches.
             return PluginError(
                 f"The {kind} {name!r} {state}. In the replaystore checkout, run: "
                 f'pip install "./core[{extra}]"{broken}'
