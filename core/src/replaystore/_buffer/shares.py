@@ -33,23 +33,13 @@ def draw_share(
     if type(starts) not in (Uniform, Prioritized) or not isinstance(engine, LocalEngine):
         raise ConfigError("Only uniform and prioritized draws from one storage have known odds.")
     with storage.lock:
-        total, lowest, leaves = _masses(storage, sampler, starts) if len(storage) else (0, 0, None)
+        if not len(storage):
+            return Share(0, 0, {}, {})
+        among = None if sampler is starts else sampler.links(storage)
+        total, lowest, masses = starts.odds(storage, among)
         if not size or not total:
             return Share(total, lowest, {}, {})
         columns, info, _ = engine.draw(size, keys, rng, as_rows=False, as_columns=True)
-        if leaves is not None:
-            info["mass"] = leaves.take(info["index"].reshape(size, -1)[:, 0])
+        if masses is not None:
+            info["mass"] = masses.take(info["index"].reshape(size, -1)[:, 0])
         return Share(total, lowest, columns, info)
-
-
-def _masses(storage: Storage, sampler: Any, starts: Any) -> tuple[float, float, Array | None]:
-    links = None
-    if sampler is not starts:
-        links = sampler._links.get(storage, sampler._new_links)  # noqa: SLF001
-        links.update(storage.ledger)
-    if type(starts) is Uniform:
-        return len(storage) if links is None else links.count, 1, None
-    masses = starts._current(storage)  # noqa: SLF001
-    masses.refresh(len(storage), links, starts.options.alpha, starts.options.eps)
-    total = float(masses.tree._levels[-1].sum())  # noqa: SLF001
-    return total, -masses.lowest.find() if total else 0, masses.tree.leaves

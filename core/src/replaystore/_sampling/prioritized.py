@@ -12,6 +12,7 @@ from replaystore._plugins import options
 from replaystore._plugins.components import Component
 from replaystore._protocols import Draw, Storage
 from replaystore._sampling.links import Links
+from replaystore._sampling.odds import Odds
 from replaystore._sampling.per_storage import PerStorage
 from replaystore._sampling.priorities import Priorities
 from replaystore._sampling.trees import Highest, SumTree
@@ -66,6 +67,12 @@ class Prioritized(Component):
                 weights = (-masses.lowest.find() / drawn) ** self.options.beta
                 return Draw(slots, {"priority_weight": weights.astype(np.float32)})
         raise EmptyError("Every row that could be drawn has priority 0. Use an eps above 0.")
+
+    def odds(self, storage: Storage, among: Links | None = None) -> Odds:
+        masses = self._current(storage)
+        masses.refresh(len(storage), among, self.options.alpha, self.options.eps)
+        total = masses.tree.total()
+        return Odds(total, -masses.lowest.find() if total else 0, masses.tree.leaves)
 
     def update_priority(self, storage: Storage, slots: Array, priorities: Array) -> None:
         self._current(storage).priorities.set(slots, priorities)

@@ -14,6 +14,7 @@ from replaystore._plugins import options
 from replaystore._plugins.components import Component
 from replaystore._protocols import Draw, Storage
 from replaystore._sampling.links import Links
+from replaystore._sampling.odds import Odds
 
 _NO_SLOTS = np.empty(0, np.int64)
 
@@ -42,6 +43,9 @@ class Uniform(Component):
             drawn = drawn[among.starts.take(drawn)]
             slots = np.concatenate([slots, drawn]) if len(slots) else drawn
         return Draw(slots[:batch_size])
+
+    def odds(self, storage: Storage, among: Links | None = None) -> Odds:
+        return Odds(len(storage) if among is None else among.count, 1, None)
 
 
 @dataclass

@@ -63,8 +63,7 @@ class Slice(Component):
         self.starts.beta = value  # type: ignore[attr-defined]
 
     def sample(self, storage: Storage, batch_size: int, rng: np.random.Generator) -> Draw:
-        links, length = self._links.get(storage, self._new_links), self.options.length
-        links.update(storage.ledger)
+        links, length = self.links(storage), self.options.length
         if not links.count:
             raise EmptyError(
                 f"No episode has {length} consecutive steps yet. Add more, or use pad=True."
@@ -75,6 +74,12 @@ class Slice(Component):
         if self.options.pad:
             info["mask"] = slots >= 0
         return Draw(slots, info, ends_epoch)
+
+    def links(self, storage: Storage) -> Links:
+        """Which rows can start a slice now."""
+        links = self._links.get(storage, self._new_links)
+        links.update(storage.ledger)
+        return links
 
     def _new_links(self, storage: Storage) -> Links:
         return Links(len(storage.ledger.last), self.options.length, self.options.pad)

@@ -37,6 +37,9 @@ class SumTree:
                 slots = slots // _FAN
                 parents[slots] = groups.take(slots, 0).dot(_ONES)
 
+    def total(self) -> float:
+        return float(self._levels[-1].sum())
+
     def draw(self, count: int, rng: np.random.Generator) -> Array | None:
         """Leaves chosen with replacement, or None if all are zero."""
         running = self._levels[-1].cumsum()
