@@ -7,6 +7,7 @@ import runpy
 import shutil
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,7 @@ from support import (
 
 import replaystore as rs
 from replaystore import formats
+from replaystore_ray._saving import _Saver
 
 ROOT = Path(__file__).parents[2]
 PRIORITIZED = {"type": "prioritized", "alpha": 0.7, "beta": 0.5}
@@ -107,6 +109,25 @@ def test_a_restart_never_hides_a_missing_checkpoint_or_undoes_a_clear(sharded, t
     on_shard(buffer, 0, restart)
     assert len(buffer) == 0
     assert [loss.checkpoint for loss in buffer.storage.losses()] == [str(tmp_path / "away"), None]
+
+
+def test_a_restart_before_any_save_is_reported_and_old_batches_update_nothing(sharded):
+    def restart(shard):
+        vars(shard).clear()
+        shard.__init__(plan, 0)
+
+    buffer = sharded(sampler="prioritized", max_age=0.01)
+    plan, old = buffer.storage.client.plan, []
+    for _ in range(2):
+        buffer.clear()
+        buffer.extend(steps(0, 15))
+        old.append(buffer.sample())
+    on_shard(buffer, 0, restart)
+    buffer.extend(steps(15, 60))
+    buffer.update_priority(old[0], 500.0)
+    buffer.update_priority(old[1][old[1]["index"] < 100], 500.0)
+    with pytest.warns(RuntimeWarning, match="no checkpoint, and lost 5 rows"):
+        assert buffer.priorities().max() == 1
 
 
 # Writing and reading.
@@ -208,6 +229,12 @@ def test_an_idle_clients_rows_arrive(sharded):
     other.extend(steps(0, 5))
     while len(buffer) < 5:
         time.sleep(0.01)
+
+
+def test_a_copy_finds_the_rows_that_were_added_before_it(sharded):
+    buffer = sharded(write_delay=60)
+    buffer.extend(steps(0, 5))
+    assert len(ray.get(ray.put(buffer))) == 5
 
 
 def test_a_failed_write_reaches_the_caller_and_breaks_its_episode(sharded):
@@ -371,6 +398,25 @@ def test_a_checkpoint_loads_sharded_and_whole(sharded, tmp_path):
     assert (by_id(local), episodes(local), local.sampler.beta) == (*expected, 0.9)
 
 
+def test_a_clear_never_empties_a_background_save(sharded, tmp_path, monkeypatch):
+    def late(saver, *arguments):
+        delay()
+        return save_shards(saver, *arguments)
+
+    buffer, save_shards = sharded(max_age=0.01), _Saver.save_shards
+    monkeypatch.setattr(_Saver, "save_shards", late)
+    buffer.extend(steps(0, 30))
+    delay = partial(time.sleep, 0.1)
+    saving = buffer.save(tmp_path, wait=False)
+    buffer.clear()
+    saving.result()
+    buffer.extend(steps(0, 5))
+    delay = copy.deepcopy(buffer).clear  # Another client cannot know to wait.
+    with pytest.raises(rs.StorageError, match="cleared during the save"):
+        buffer.save(tmp_path)
+    assert rs.verify(tmp_path).length == 30
+
+
 def test_saves_to_s3_are_incremental(sharded, s3):
     buffer = sharded(3000)
     for start, stop in ((0, 2000), (2000, 2150)):
@@ -471,6 +517,15 @@ def test_tasks_write_to_the_same_shards(sharded):
     for start in (0, 20):
         ray.get(task.remote(buffer, steps(start, start + 20)))
     assert episodes(buffer) == [list(range(i, i + 5)) for i in range(0, 40, 5)]
+
+
+def test_a_task_that_ends_with_its_worker_loses_no_rows(sharded):
+    def collect(buffer):  # It forgets to close.
+        buffer.extend({"id": torch.arange(5)})
+
+    buffer = sharded(write_delay=60)
+    ray.get(ray.remote(max_calls=1)(collect).remote(buffer))
+    assert len(buffer) == 5
 
 
 def test_the_apex_example_learns(reused_actors, tmp_path):

@@ -74,9 +74,10 @@ def test_a_local_buffer_cannot_save_in_this_format(folder):
     assert rs.verify(folder).version == 2
 
 
-def test_reading_imports_no_ray_and_the_storage_starts_none(folder):
+def test_reading_imports_little_and_the_storage_starts_none(folder):
     code = """
         import sys, pytest, replaystore as rs
+        assert rs.inspect(sys.argv[1]).format == "ray" and not {"ray", "torch"} & set(sys.modules)
         assert len(rs.load(sys.argv[1], storage="tensor")) == 20 and "ray" not in sys.modules
         with pytest.raises(rs.ConfigError, match=r"ray.init"):
             rs.load(sys.argv[1])

@@ -46,6 +46,10 @@ class Delivery:
         self._submit(shard, message, first=not queue)
         queue.append(message)
 
+    @property
+    def pending(self) -> bool:
+        return any(self._queues)
+
     def wait(self) -> None:
         for shard, queue in enumerate(self._queues):
             while queue:

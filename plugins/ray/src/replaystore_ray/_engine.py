@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,8 @@ class RayEngine:
         self._env_dims = 0 if num_envs is None else 1
         self._named: dict[str | int, Array] = {}
         self._local = threading.local()
+        # Ray may end a worker with its task, before the timer fires. Only the buffer holds this.
+        weakref.finalize(self, self._outbox.flush_abandoned)
 
     @property
     def generation(self) -> int:

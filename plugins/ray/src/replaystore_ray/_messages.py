@@ -1,13 +1,15 @@
 """What clients and shards send each other."""
 
 import pickle
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
 import replaystore as rs
 from replaystore import formats
-from replaystore_ray._options import RayOptions
+
+if TYPE_CHECKING:  # It imports torch, and every search for a format imports this module.
+    from replaystore_ray._options import RayOptions
 
 Array: TypeAlias = NDArray[Any]
 #: Stands in an update for the write id of whichever row is in the slot.
@@ -19,7 +21,7 @@ class Plan(NamedTuple):
     """What is fixed when the shards start. `arguments` are for each shard's `ReplayBuffer`."""
 
     name: str
-    options: RayOptions
+    options: "RayOptions"
     arguments: dict[str, Any]
 
 

@@ -3,7 +3,8 @@
 import copy
 import secrets
 import threading
-from contextlib import AbstractContextManager
+import warnings
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from replaystore_ray._messages import Array, Rows, Update
 from replaystore_ray._routing import Router
 
 _BATCH_BYTES, _MOST_UPDATES = 16 << 20, 256
+_LAST_WAIT = 30
 
 
 class Outbox:
@@ -106,10 +108,38 @@ class Outbox:
             self._router.end_all()  # No episode may run across rows that were not sent.
             raise
 
-    def flush(self) -> None:
+    @property
+    def pending(self) -> bool:
+        return bool(self._count or self._updates or self.delivery.pending)
+
+    def deliver(self) -> None:
+        """Wait for the shards' answers, and keep any failure for the next call."""
         self.send()
         self.delivery.wait()
+
+    def flush(self) -> None:
+        self.deliver()
         self.raise_failure()
+
+    def flush_abandoned(self) -> None:
+        """For a buffer that was dropped unclosed, as at the end of a task. It takes the lock."""
+
+        def flush() -> None:
+            try:
+                with self._lock:
+                    self.flush()
+            except rs.ReplayStoreError as error:
+                problem = f"A sharded buffer was dropped unclosed, and lost writes: {error}"
+                warnings.warn(problem, RuntimeWarning, stacklevel=1)
+
+        # Nothing can be sent after a fork, after Ray's shutdown, or late in Python's.
+        with suppress(rs.ConfigError, RuntimeError):
+            if self.pending or self.delivery.failures:
+                self._client.check_usable()
+                # The collector may have interrupted this thread inside Ray, or inside `send`.
+                thread = threading.Thread(target=flush, daemon=True)
+                thread.start()
+                thread.join(_LAST_WAIT)
 
     def raise_failure(self) -> None:
         if self.delivery.failures:

@@ -25,18 +25,18 @@ def checkpointer_for(storage: RayStorage, chosen: Any, allow_pickle: bool) -> Ra
         raise rs.ConfigError(
             f"Shards save in the native format, not as {spec.type!r}. Use rs.convert() afterwards."
         )
-    storage.synchronise()
+    epoch = storage.synchronise()[0].epoch
     checkpointer = RayCheckpointer(**spec.options)
     options = {"transfers": checkpointer.options.transfers, "allow_pickle": allow_pickle}
-    checkpointer.saver = _Saver(storage.client, options)
+    checkpointer.saver = _Saver(storage.client, options, epoch)
     return checkpointer
 
 
 class _Saver:
     """It may run in another thread, so it only calls the shards, and notes nothing."""
 
-    def __init__(self, client: Client, options: dict[str, Any]) -> None:
-        self._client, self._options, self._epoch = client, options, ""
+    def __init__(self, client: Client, options: dict[str, Any], epoch: str) -> None:
+        self._client, self._options, self._epoch = client, options, epoch
 
     def save_shards(self, location: formats.Location, committed: list[Piece]) -> list[Piece]:
         client, token = self._client, secrets.token_hex(8)
@@ -47,9 +47,8 @@ class _Saver:
             oldest = min((p[shard].version for p in needed if shard < len(p)), default=None)
             refs[shard] = client.call(shard, "begin_save", token, location, oldest, self._options)
         epochs, pieces = zip(*self._wait(refs, token), strict=True)
-        if len(set(epochs)) > 1:
+        if set(epochs) != {self._epoch}:
             raise rs.StorageError("The buffer was loaded or cleared during the save. Save again.")
-        self._epoch = epochs[0]
         for shard, piece in enumerate(pieces):
             try:
                 with open_piece(location, shard, piece):
@@ -131,8 +130,7 @@ def replace_rows(storage: RayStorage, source: Source | None) -> None:
             raise rs.StorageError("This buffer is closed.")
         client.check_usable()
         storage.drawer.discard()
-        storage.outbox.send()
-        storage.outbox.delivery.wait()
+        storage.outbox.deliver()
         storage.outbox.delivery.failures.clear()  # Those rows would be gone now in any case.
         source = source and source._replace(epoch=epoch)
         client.board.put("source", source)

@@ -3,6 +3,7 @@
 import itertools
 import secrets
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NoReturn
 
@@ -118,7 +119,8 @@ class RayStorage(rs.BaseStorage):
         return torch.from_numpy(live) if live.ndim else bool(live)
 
     def clear(self) -> None:
-        _saving.replace_rows(self, None)
+        with self.freeze():  # Which waits for a background save: its shards may not have begun.
+            _saving.replace_rows(self, None)
 
     def close(self) -> None:
         if self.closed or self._client is None:
@@ -128,6 +130,7 @@ class RayStorage(rs.BaseStorage):
             with self.lock:
                 self.outbox.stop_timer()
                 self.outbox.flush()
+                self.client.report_losses()
         finally:
             super().close()
             if self._owner and ray.is_initialized():
@@ -206,6 +209,11 @@ class RayStorage(rs.BaseStorage):
 
     def __getstate__(self) -> dict[str, Any]:
         client = self.client
+        with self.lock:
+            if not self.closed and self.outbox.pending:  # The copy must find these rows.
+                # In a thread of its own, as Ray's serializer may be the caller and cannot nest.
+                with ThreadPoolExecutor(1) as pool:
+                    pool.submit(self.outbox.deliver).result()
         return {"client": (client.plan, client.actors, client.warned), "any": self.holds_objects}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
