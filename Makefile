@@ -51,7 +51,7 @@ check-install: $(call needs,dev)
 
 .venv/.demo: PACKAGES = -e ./core -e ./plugins/memmap -e ./plugins/gymnasium
 .venv/.dev: PACKAGES = -r requirements-dev.txt
-.venv/.bench: PACKAGES = -r requirements-dev.txt torchrl==0.15.0 cpprb opencv-python-headless
+.venv/.bench: PACKAGES = -r requirements-dev.txt cpprb opencv-python-headless
 .venv/.demo .venv/.dev .venv/.bench: .venv/.created Makefile requirements-dev.txt $(PROJECTS)
 	.venv/bin/python -m pip install $(TORCH) $(PACKAGES)
 	@touch $@

@@ -1,3 +1,5 @@
+import gc
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -12,6 +14,19 @@ import torch
 pytest.register_assert_rewrite("support")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 torch.set_num_threads(1)  # A forked child cannot use its parent's thread pool.
+
+
+def pytest_collection_finish():
+    # Collecting imports TorchRL and transformers. Unless their objects are set aside, every
+    # garbage collection walks them, and in a forked child copies their pages.
+    gc.freeze()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each child compiles our source again.
+
+
+@pytest.fixture(autouse=True)
+def forking():
+    """Importing TorchRL switches the whole process to spawn, whose children take seconds."""
+    multiprocessing.set_start_method("fork", force=True)
 
 
 @pytest.fixture

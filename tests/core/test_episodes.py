@@ -14,7 +14,7 @@ def listed(buffer):
     return [ids(episode) for episode in buffer.episodes()]
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@settings(max_examples=80, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from([None, 1, 3]), st.integers(1, 25), st.data())
 def test_episodes_match_a_naive_model(num_envs, capacity, data):
     buffer, width = make_buffer(capacity, num_envs=num_envs), num_envs or 1

@@ -109,15 +109,6 @@ def test_a_new_id_begins_an_episode_though_nothing_else_shows_it(num_envs):
     assert [len(episode) for episode in buffer.episodes()] == [4, 2]
 
 
-@pytest.fixture
-def forking():
-    """A spawned worker takes seconds to import TorchRL."""
-    before = multiprocessing.get_start_method(allow_none=True)
-    multiprocessing.set_start_method("fork", force=True)
-    yield
-    multiprocessing.set_start_method(before, force=True)
-
-
 def fill_from_two_processes(buffer):
     workers = MultiSyncCollector(
         [cartpole] * 2,
@@ -133,7 +124,7 @@ def fill_from_two_processes(buffer):
         workers.shutdown()
 
 
-def test_worker_processes_fill_a_memmap_buffer(forking):
+def test_worker_processes_fill_a_memmap_buffer():
     with make("memmap", sampler={"type": "slice", "length": 6}) as buffer:
         fill_from_two_processes(buffer)
         assert len(buffer) == buffer.write_count >= 200
@@ -141,12 +132,12 @@ def test_worker_processes_fill_a_memmap_buffer(forking):
         assert buffer.sample(4).shape == (4, 6)
 
 
-def test_a_bare_buffer_in_private_memory_is_refused(forking):
+def test_a_bare_buffer_in_private_memory_is_refused():
     with pytest.raises(rs.ConfigError, match="would stay in that process"):
         fill_from_two_processes(rs.ReplayBuffer({"type": "tensor", "capacity": 10}))
 
 
-def test_worker_processes_fill_torchrls_buffer_over_memmap(forking):
+def test_worker_processes_fill_torchrls_buffer_over_memmap():
     with rs.make_storage("memmap", capacity=150) as storage:
         buffer = TensorDictReplayBuffer(storage=as_storage(storage))
         fill_from_two_processes(buffer)
