@@ -1,5 +1,7 @@
 """Values that are rare, and that NumPy, JSON or torch would change or fail on later."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -79,3 +81,12 @@ def test_text_is_not_split_over_an_inner_batch():
     buffer.add(TensorDict({"agents": TensorDict({"name": "a"}, [2])}))
     buffer.add({"agents": {"name": "xy"}})
     assert buffer[1]["agents"].get("name").tolist() == ["xy", "xy"]
+
+
+def test_a_ragged_batch_is_an_ordinary_nested_tensor():
+    rows = [torch.arange(length, dtype=torch.float32) for length in (3, 1, 2)]
+    buffer = rs.ReplayBuffer({"type": "tensor", "capacity": 3})
+    buffer.extend([TensorDict(x=row) for row in rows])
+    ours, theirs = buffer[:]["x"], torch.nested.nested_tensor(rows, layout=torch.jagged)
+    for use in (lambda x: x, lambda x: x * 2 + x, copy.deepcopy, lambda x: x.double()):
+        assert torch.equal(use(ours).to_padded_tensor(-1), use(theirs).to_padded_tensor(-1))

@@ -3,11 +3,13 @@
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Collection
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDict
+from torch.nested._internal.nested_tensor import NestedTensor
 
 from replaystore._data import containers
 from replaystore._data.dtypes import DTYPES, Array, Columns, object_column
@@ -151,14 +153,15 @@ def _nested(rows: Array, field: Field) -> Any:
                 return torch.nested.nested_tensor(tensors)
         except NotImplementedError:  # It lacks uint16, the 8-bit floats and others.
             return _non_tensor(tensors, (len(rows),))
-    lengths = [len(row) for row in rows]
+    lengths = list(map(len, rows))
     nothing = np.empty([0, *(size or 0 for size in field.shape[1:])], DTYPES[field.dtype])
-    return torch.nested.nested_tensor_from_jagged(
-        to_tensor(np.concatenate(list(rows)) if lengths else nothing),
-        torch.from_numpy(np.cumsum([0, *lengths])),
-        min_seqlen=min(lengths, default=0),
-        max_seqlen=max(lengths, default=0),
-    )
+    values = to_tensor(np.concatenate(rows.tolist()) if lengths else nothing)
+    offsets = torch.from_numpy(np.array([0, *accumulate(lengths)]))
+    # What `nested_tensor_from_jagged` builds, without its 200 us of dispatch. torch keeps each
+    # bound as the length of an empty tensor.
+    bounds = {"min_seqlen": min(lengths, default=0), "max_seqlen": max(lengths, default=0)}
+    known = {name: torch.empty(length, 0) for name, length in bounds.items()}
+    return NestedTensor(values, offsets, _metadata_cache=known)
 
 
 def _non_tensor(value: Any, batch: Batch) -> Any:

@@ -46,6 +46,12 @@ class CachedRows:
         self.longest_episode, self.has_episodes = contents.longest_episode, bool(contents.marks)
         self.images = {name for name, column in contents.columns.items() if column.image}
         self._plain: rs.Columns = {}
+        self._sequence_dtypes = {
+            name: dtype
+            for name, field in self.schema.fields.items()
+            if field.shape == (None,)
+            and (dtype := rs.Field(dtype=field.dtype).column_dtype).itemsize <= 8
+        }
         self._indexed: dict[str, tuple[Any, NDArray[Any]]] = {}
         with reading(folder / RECORD):
             for name, field in self.schema.fields.items():
@@ -82,7 +88,17 @@ class CachedRows:
             return values.take(index.take(slots), 0)
         return [values[start : start + size] for start, size in index.take(slots, 0).tolist()]
 
+    def _sequences(self, name: str, slots: NDArray[Any]) -> NDArray[Any]:
+        """Rows of one dimension, as views: each follows its length, which the index also tells."""
+        (values, index), dtype = self._indexed[name], self._sequence_dtypes[name]
+        flat, places = np.frombuffer(values, dtype), index.take(slots, 0) // dtype.itemsize
+        skip = 8 // dtype.itemsize
+        rows = [flat[start + skip : start + size] for start, size in places.tolist()]
+        return np.fromiter(rows, object, len(rows))
+
     def _decoded(self, name: str, slots: NDArray[Any]) -> Any:
+        if name in self._sequence_dtypes:
+            return self._sequences(name, slots)
         with reading(f"{name!r} in {self.folder}"):
             stored, field = self.stored(name, slots), self.schema.fields[name]
             if isinstance(stored, np.ndarray):

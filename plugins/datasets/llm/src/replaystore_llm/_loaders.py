@@ -10,14 +10,14 @@ import torch
 from tensordict import TensorDict
 
 import replaystore as rs
-from replaystore_llm._padding import IGNORED, join_few
+from replaystore_llm._padding import IGNORED
 from replaystore_llm._recipes import PromptTensorDictTokenizer, TensorDictTokenizer
 from replaystore_llm._source import Llm
 from replaystore_llm._tokenizers import load_tokenizer
 
 DEFAULT_TOKENIZER, VALID_SIZE = "openai-community/gpt2", 2000
 PROMPT_OPTIONS = {"kind": "completion", "overlong": "drop"}
-_ROWS_AT_ONCE, _FEW_ROWS = 1024, 16
+_ROWS_AT_ONCE = 1024
 
 
 def open_tokens(
@@ -156,7 +156,6 @@ def get_dataloader(
     cls = tensorclass_type
     # A subclass's own `from_dataset` decides its rows.
     if "from_dataset" in vars(cls) and "_open" in vars(cls):
-        sampling["collate_fn"] = join_few if batch_size <= _FEW_ROWS else None
         data = cls._open(split, dataset_name, block_size, root_dir, from_disk, sampling | options)
     else:
         rows = cls.from_dataset(

@@ -1,7 +1,6 @@
 """Pads a batch of ragged tokens into what a model takes."""
 
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -28,66 +27,58 @@ class PadTokens:
         top: Any = batch._tensordict
         sides = [top[side]._tensordict for side in ("chosen", "rejected") if side in top]
         holders = [holder for holder in (top, *sides) if "tokens" in holder]
-        columns = [_rows(holder.pop("tokens")) for holder in holders]
-        longest = max((len(row) for rows in columns for row in rows), default=0)
+        columns = [_flat(holder.pop("tokens")) for holder in holders]
+        longest = max((int(lengths.max(initial=0)) for _, lengths in columns), default=0)
         width = -(-max(self.width or 0, longest) // self.multiple) * self.multiple
         shape = (*batch.batch_size, width)
-        for holder, rows in zip(holders, columns, strict=True):
-            for key, array in self._padded(holder, rows, width).items():
+        for holder, (tokens, lengths) in zip(holders, columns, strict=True):
+            for key, array in self._padded(holder, tokens, lengths, width).items():
                 holder[key] = torch.from_numpy(array.reshape(shape))
         return batch
 
     def _padded(
-        self, holder: dict[str, Any], rows: list[NDArray[Any]], width: int
+        self, holder: dict[str, Any], tokens: NDArray[Any], lengths: NDArray[Any], width: int
     ) -> dict[str, NDArray[Any]]:
-        shape = len(rows), width
-        ids, mask = np.full(shape, self.pad_id, np.int64), np.zeros(shape, np.int64)
-        made = {"input_ids": ids, "attention_mask": mask}
-        starts = [width - len(row) if self.left else 0 for row in rows]
-        for n, (start, row) in enumerate(zip(starts, rows, strict=True)):
-            real = n, slice(start, start + len(row))
-            ids[real], mask[real] = row, 1
-        if (spans := _labelled(holder, rows)) is not None:
-            labels = made["labels"] = np.full(shape, IGNORED, np.int64)
-            for n, start in enumerate(starts):
-                for first, end in spans[n]:
-                    labels[n, start + first : start + end] = rows[n][first:end]
+        starts = width - lengths if self.left else np.zeros_like(lengths)
+        real = _between(starts, starts + lengths, width)
+        ids = np.full(real.shape, self.pad_id, np.int64)
+        ids[real] = tokens
+        made = {"input_ids": ids, "attention_mask": real.astype(np.int64)}
+        labelled = None  # If `keys=` left out what tells the labels.
+        if "spans" in holder:
+            labelled = np.zeros_like(real)
+            spans, counts = _flat(holder.pop("spans"))
+            rows = np.repeat(np.arange(len(counts)), counts)
+            moved = (spans + starts[rows, None]).tolist()
+            for row, (first, end) in zip(rows.tolist(), moved, strict=True):
+                labelled[row, first:end] = True
+        elif "prompt_length" in holder:
+            prompts = holder["prompt_length"].numpy().reshape(-1)
+            labelled = _between(starts + prompts, starts + lengths, width)
+        if labelled is not None:
+            made["labels"] = np.full(real.shape, IGNORED, np.int64)
+            np.copyto(made["labels"], ids, where=labelled)
         if "steps" in holder:
-            verdicts = made["step_labels"] = np.full(shape, IGNORED, np.int64)
-            for n, steps in enumerate(_rows(holder.pop("steps"))):
-                verdicts[n, starts[n] + steps[:, 0]] = steps[:, 1]
+            steps, counts = _flat(holder.pop("steps"))
+            rows = np.repeat(np.arange(len(counts)), counts)
+            made["step_labels"] = np.full(real.shape, IGNORED, np.int64)
+            made["step_labels"][rows, starts[rows] + steps[:, 0]] = steps[:, 1]
         return made
 
 
-def join_few(rows: list[Any]) -> Any:
-    """A `collate_fn` for `PadTokens` alone. A nested tensor costs more than a few rows do."""
-    joined: dict[str, Any] = {}
-    for key in rows[0]._tensordict:
-        values = [row._tensordict[key] for row in rows]
-        if key in ("chosen", "rejected"):
-            joined[key] = join_few(values)
-        elif key in ("tokens", "spans"):
-            joined[key] = [value.numpy() for value in values]
-        elif key == "prompt_length":
-            joined[key] = torch.stack(values)
-    return TensorDict._new_unsafe(joined, torch.Size([len(rows)]), nested=False)
+def _between(firsts: NDArray[Any], ends: NDArray[Any], width: int) -> NDArray[Any]:
+    """A mask with one run in each row. Repeating three values is quicker than comparing all."""
+    runs = np.empty((len(ends), 3), np.intp)
+    runs[:, 0], runs[:, 1], runs[:, 2] = firsts, ends - firsts, width - ends
+    values = np.zeros(runs.shape, bool)
+    values[:, 1] = True
+    return values.repeat(runs.reshape(-1)).reshape(len(ends), width)
 
 
-def _labelled(holder: dict[str, Any], rows: list[NDArray[Any]]) -> list[Any] | None:
-    """Each row's runs of labelled tokens, unless `keys=` left out what tells them."""
-    if "spans" in holder:
-        return [spans.tolist() for spans in _rows(holder.pop("spans"))]
-    if "prompt_length" in holder:
-        lengths = holder["prompt_length"].numpy().reshape(-1).tolist()
-        return [[(length, len(row))] for length, row in zip(lengths, rows, strict=True)]
-    return None
-
-
-def _rows(column: Any) -> list[NDArray[Any]]:
-    if isinstance(column, list):
-        return column
+def _flat(column: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+    """All rows end to end, and their lengths."""
     if not hasattr(column, "_offsets"):  # A single row.
-        return [column.numpy()]
+        return column.numpy(), np.array([len(column)])
     # The public `values()` and `offsets()` go through Python dispatch, which is slow.
-    values, offsets = column._values.numpy(), column._offsets.tolist()  # noqa: SLF001
-    return [values[start:stop] for start, stop in pairwise(offsets)]
+    values, offsets = column._values.numpy(), column._offsets.numpy()  # noqa: SLF001
+    return values, offsets[1:] - offsets[:-1]
