@@ -21,7 +21,7 @@ demo: $(call needs,demo)
 
 test: $(call needs,dev)
 	"$(BIN)/python" scripts/fetch_models.py
-	"$(BIN)/python" -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	"$(BIN)/python" -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(call needs,dev)
 	"$(BIN)/python" -m ruff check .

@@ -71,7 +71,11 @@ def _converting(folder: Path, compression: str | None) -> Iterator[Row]:
     def ours() -> None:
         rs.load_dataset("d4rl", path=folder / "d4rl.hdf5", root=folder / "cache")
 
-    contenders = {"raw": raw, "synced": lambda: (raw(), os.sync()), "ours": ours}
+    def synced() -> None:
+        raw()
+        os.sync()
+
+    contenders = {"raw": raw, "synced": synced, "ours": ours}
     times = best_times(contenders, repeats=5, between=empty)
     kind = "gzip, as D4RL's are" if compression else "uncompressed"
     for name, label in (("raw", "h5py and an unsynced write"), ("synced", "the same, synced")):

@@ -55,7 +55,8 @@ def _tokenizer() -> Any:
     """One token a word, with as many ids as GPT-2 has."""
     backend = Tokenizer(models.WordLevel({str(n): n for n in range(WORDS)} | {"<eos>": WORDS}, "0"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>")
+    wrap: Any = PreTrainedTokenizerFast
+    return wrap(tokenizer_object=backend, eos_token="<eos>")
 
 
 def _write_prompts(path: Path) -> None:

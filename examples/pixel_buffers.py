@@ -27,7 +27,7 @@ def play() -> Iterator[Any]:
 
 
 def main() -> None:
-    rows = torch.stack(list(play()))
+    rows: Any = torch.stack(list(play()))
     print(f"plain: {rows['pixels'].nbytes * 2 // STEPS:,} bytes a transition")
     for name in ("compressed", "frames"):
         storage: Any = rs.make_storage(name, capacity=STEPS)

@@ -2,10 +2,12 @@
 
 import doctest
 import re
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
-from support import run_python
+from support import fork, join
 
 import replaystore as rs
 
@@ -22,7 +24,13 @@ def code_in(page):
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert run_python(code_in(page)).returncode == 0
+    code = compile(code_in(page), str(page), "exec")
+
+    def run():
+        sys.modules["__main__"] = script = ModuleType("__main__")
+        exec(code, vars(script))
+
+    assert not join(fork(run))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

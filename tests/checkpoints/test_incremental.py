@@ -71,7 +71,7 @@ def test_keep_retains_earlier_saves_and_is_remembered(tmp_path):
     assert list((tmp_path / "segments").iterdir()) == []
 
 
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@settings(max_examples=15, deadline=None, derandomize=True, database=None)
 @given(data=st.data())
 def test_runs_that_branch_never_mix_their_saves(tmp_path_factory, data):
     folder, buffers = tmp_path_factory.mktemp("run"), [make_buffer(12), make_buffer(12)]

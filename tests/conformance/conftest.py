@@ -1,7 +1,10 @@
 import pytest
+from hypothesis import Phase, settings
 
 import replaystore as rs
 from replaystore._plugins.registry import registry
+
+settings.register_profile("no_shrinking", phases=[Phase.generate])
 
 
 @pytest.fixture

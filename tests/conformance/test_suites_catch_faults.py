@@ -48,6 +48,7 @@ def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("broken")
     tests = [f"{BROKEN}::{name}" for name in MUST_FAIL + MUST_PASS]
     options = ["-p", "no:cacheprovider", "--tb=line", "--junitxml=report.xml", "--basetemp=temp"]
+    options += ["--hypothesis-profile=no_shrinking"]
     run = subprocess.run(
         [sys.executable, "-m", "pytest", *options, *tests],
         cwd=folder,

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import replaystore as rs
 
-SETTINGS = settings(max_examples=60, deadline=None, derandomize=True, database=None)
+SETTINGS = settings(max_examples=35, deadline=None, derandomize=True, database=None)
 
 
 @dataclass

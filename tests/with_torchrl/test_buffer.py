@@ -146,6 +146,7 @@ def test_worker_processes_fill_torchrls_buffer_over_memmap():
 
 
 def test_a_spawned_process_writes_through_both_adapters(batches):
+    multiprocessing.set_start_method("spawn", force=True)  # For the locks that TorchRL makes.
     with make("memmap") as ours, rs.make_storage("memmap", capacity=100) as storage:
         theirs = TensorDictReplayBuffer(storage=as_storage(storage), shared=True)
         names = {"ours": ours.share(), "theirs": theirs, "rows": batches[0][0].clone()}

@@ -286,6 +286,7 @@ def test_a_forked_writer_shares_the_rows_or_is_refused(make, kind, length):
 
 
 def test_spawning_with_rows_that_are_not_shared_is_refused(make):
+    multiprocessing.set_start_method("spawn", force=True)  # For the locks that TorchRL makes.
     child = multiprocessing.get_context("spawn").Process(target=len, args=[make(shared=True)])
     with pytest.raises(rs.ConfigError, match="memmap"):
         child.start()
