@@ -16,6 +16,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ign
 torch.set_num_threads(1)  # A forked child cannot use its parent's thread pool.
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker is left running one alone at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("ray_shards", "with_torchrl"))
+
+
 def pytest_collection_finish():
     # Collecting imports TorchRL and transformers. Unless their objects are set aside, every
     # garbage collection walks them, and in a forked child copies their pages.

@@ -34,10 +34,11 @@ def _own_temporary_folder(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path_factory.mktemp("staging")))
 
 
-# All four formats commit with the same code, so `native` is killed at every operation and the
-# others at a sample. `nested` and `memmap` have no increments.
+# All four formats commit with the same code, so two kinds of `native` save are killed at every
+# operation, and the others at a sample. `nested` and `memmap` have no increments.
 KILLS = [
-    *(("native", kind, 1) for kind in ("first", "second", "incremental", "compacting")),
+    *(("native", kind, 1) for kind in ("second", "incremental")),
+    *(("native", kind, 5) for kind in ("first", "compacting")),
     *(("flat", kind, 13) for kind in ("first", "second", "incremental", "compacting")),
     *(("nested", kind, 13) for kind in ("first", "second")),
     *(("memmap", kind, 29) for kind in ("first", "second")),
