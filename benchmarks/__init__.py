@@ -1,1 +1,1 @@
-"""Speed and memory beside TorchRL and cpprb. Run `python -m benchmarks`."""
+"""Speed and memory beside TorchRL, cpprb and Stable-Baselines3. Run `python -m benchmarks`."""

@@ -4,7 +4,8 @@ import logging
 
 import torch
 
-from benchmarks.harness import describe_machine, print_table
+from benchmarks import tables
+from benchmarks.harness import describe_machine
 
 SUITES = [
     "basics",
@@ -30,4 +31,6 @@ logging.disable(logging.INFO)
 print(describe_machine())
 for suite in chosen:
     print(f"\n## {suite}\n")
-    print_table(importlib.import_module(f"benchmarks.{suite}").run())
+    print(tables.table(tables.HEADINGS, []))
+    for result in importlib.import_module(f"benchmarks.{suite}").run():
+        print(*map(tables.line, tables.rows(result)), sep="\n", flush=True)

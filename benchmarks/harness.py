@@ -5,10 +5,17 @@ import os
 import platform
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from importlib import metadata
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
+
+QUICK = bool(os.environ.get("REPLAYSTORE_BENCH_QUICK"))  # New processes inherit it.
+
+
+def scaled(count: int, shrink: int = 50) -> int:
+    return count // shrink if QUICK else count
 
 
 class Row(NamedTuple):
@@ -35,6 +42,40 @@ def best_times(
                 call()
             best[name] = min(best[name], (time.perf_counter() - start) / calls)
     return best
+
+
+def take_turns(
+    contenders: Mapping[str, Callable[[], object]],
+    calls: int = 1,
+    repeats: int = 15,
+    between: Callable[[], object] = lambda: None,
+    slow: Collection[str] = (),
+) -> dict[str, list[float]]:
+    """Seconds a call, in each repeat. Taking turns spreads any disturbance over all contenders.
+
+    Those named in `slow` take seconds a call, and sit out all but the first repeat.
+    """
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    if calls > 1:  # So that work done once, on the first call, does not widen the spread.
+        for call in contenders.values():
+            call()
+    calls = max(1, scaled(calls, 10))
+    for repeat in range(2 if QUICK else repeats):
+        for name, call in contenders.items():
+            if repeat and name in slow:
+                continue
+            between()
+            start = time.perf_counter()
+            for _ in range(calls):
+                call()
+            times[name].append((time.perf_counter() - start) / calls)
+    return times
+
+
+def feeding(write: Callable[[Any], object], items: Iterable[Any]) -> Callable[[], object]:
+    """Writes the next item at each call, and then starts again."""
+    source = cycle(items)
+    return lambda: write(next(source))
 
 
 def megabytes(entry: str) -> float:

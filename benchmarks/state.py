@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import cpprb
 import torch
-import torchrl.data
 from tensordict import TensorDict
 
 import replaystore as rs
+from benchmarks.harness import scaled
 
-ROWS, EPISODE, BATCH = 1_000_000, 1_000, 256
+ROWS, EPISODE, BATCH = scaled(1_000_000), 1_000, 256
 
 
 def make_rows(count: int = ROWS) -> Any:
@@ -32,7 +31,15 @@ def make_rows(count: int = ROWS) -> Any:
     return TensorDict(rows, batch_size=[len(ends)])[:count]
 
 
-def episodes_of(items: list[Any]) -> list[Any]:
+def steps(rows: Any) -> list[Any]:
+    return _reusing([*rows[:EPISODE]])
+
+
+def blocks(rows: Any, length: int) -> list[Any]:
+    return _reusing(rows[: 8 * EPISODE].split(length))
+
+
+def _reusing(items: list[Any]) -> list[Any]:
     """Keep every episode end, but reuse the other items: fresh data is in the CPU's cache."""
     ordinary = items[0].clone()
     return [item.clone() if item["next", "done"].any() else ordinary for item in items]
@@ -45,24 +52,17 @@ def our_buffer(rows: Any, storage: str = "tensor", **options: Any) -> rs.ReplayB
     return buffer
 
 
-def torchrl_buffer(rows: Any, storage: str = "tensor", **options: Any) -> Any:
-    """The plain ReplayBuffer, which is quicker than TensorDictReplayBuffer."""
-    kind = torchrl.data.LazyTensorStorage if storage == "tensor" else torchrl.data.LazyMemmapStorage
-    buffer = torchrl.data.ReplayBuffer(storage=kind(len(rows)), batch_size=BATCH, **options)
-    buffer.extend(rows)
-    return buffer
-
-
-def cpprb_buffer(rows: Any, prioritized: bool = False) -> Any:
-    """With the five fields that cpprb's users keep, where the others hold all ten."""
-    columns = {
+def five_fields(rows: Any) -> dict[str, Any]:
+    """What the users of cpprb and Stable-Baselines3 keep, in NumPy and in the latter's order."""
+    fields = {
         "obs": rows["observation"],
+        "next_obs": rows["next", "observation"],
         "act": rows["action"],
         "rew": rows["next", "reward"],
-        "next_obs": rows["next", "observation"],
         "done": rows["next", "done"],
     }
-    kind = cpprb.PrioritizedReplayBuffer if prioritized else cpprb.ReplayBuffer
-    buffer = kind(len(rows), {name: {"shape": c.shape[1]} for name, c in columns.items()})
-    buffer.add(**{name: column.numpy() for name, column in columns.items()})
-    return buffer
+    return {name: field.numpy() for name, field in fields.items()}
+
+
+def ten_fields(rows: Any) -> list[Any]:
+    return [field.contiguous().numpy() for field in rows.values(True, True)]

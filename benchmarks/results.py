@@ -1,0 +1,89 @@
+"""What a suite yields, as numbers, and what follows from them."""
+
+import operator
+from collections.abc import Mapping
+from typing import Literal
+
+from pydantic import BaseModel
+
+OURS, BARE = "replaystore", "bare limit"
+TORCHRL, CPPRB, SB3 = PEERS = "TorchRL", "cpprb", "SB3"
+
+#: For each contender, one figure from each repeat. Less is always better.
+Figures = Mapping[str, list[float]]
+
+
+class Target(BaseModel):
+    """`at least` bounds theirs over ours, `at most` ours over theirs, and `under` our figure."""
+
+    kind: Literal["at least", "at most", "under"]
+    bound: float
+    against: str = OURS
+
+
+def at_least(bound: float, against: str) -> Target:
+    return Target(kind="at least", bound=bound, against=against)
+
+
+def at_most(bound: float, against: str) -> Target:
+    return Target(kind="at most", bound=bound, against=against)
+
+
+def under(bound: float) -> Target:
+    return Target(kind="under", bound=bound)
+
+
+class Ratio(BaseModel):
+    """Of the best figures, and of those of each repeat. The first lies within the others."""
+
+    best: float
+    repeats: list[float]
+
+
+class Result(BaseModel):
+    """A contender whose name starts with a peer's is a peer. Others are points of reference."""
+
+    work: str
+    unit: Literal["s", "B"]
+    figures: dict[str, list[float]]
+    targets: list[Target]
+
+    @property
+    def others(self) -> list[str]:
+        return [name for name in self.figures if name != OURS]
+
+    @property
+    def peers(self) -> list[str]:
+        return [name for name in self.figures if name.startswith(PEERS)]
+
+    def best(self, name: str = OURS) -> float:
+        return min(self.figures[name])
+
+    def ratio(self, over: str, below: str) -> Ratio:
+        """A slow contender may have sat out the later repeats."""
+        repeats = map(operator.truediv, self.figures[over], self.figures[below])
+        return Ratio(best=self.best(over) / self.best(below), repeats=list(repeats))
+
+    def loses_to(self, peer: str) -> bool:
+        return self.best() > self.best(peer)
+
+    def meets(self, target: Target) -> bool:
+        if target.kind == "at least":
+            return self.ratio(target.against, OURS).best >= target.bound
+        if target.kind == "at most":
+            return self.ratio(OURS, target.against).best <= target.bound
+        return self.best() < target.bound
+
+
+def seconds(work: str, figures: Figures, *targets: Target) -> Result:
+    return Result(work=work, unit="s", figures=dict(figures), targets=list(targets))
+
+
+def size(work: str, counts: Mapping[str, float], *targets: Target) -> Result:
+    figures = {name: [count] for name, count in counts.items()}
+    return Result(work=work, unit="B", figures=figures, targets=list(targets))
+
+
+class Run(BaseModel):
+    machine: str
+    suites: dict[str, list[Result]] = {}
