@@ -11,6 +11,8 @@ FPS = 10
 LENGTHS = (5, 1, 7, 4)
 TASKS = ("wipe\u2028the table", "öffne die Tür")
 TOP, SIDE = "observation.images.top", "observation.images.side"
+TABLE, EPISODES = "data/chunk-000/file-000.parquet", "meta/episodes/chunk-000/file-000.parquet"
+FILM = f"videos/{TOP}/chunk-000/file-000.mp4"
 
 
 def write_video(path, frames, codec="mpeg4", pixels="yuv420p", **options):

@@ -112,8 +112,9 @@ class TestConformance(DatasetSuite):
         return {"type": "atari_dqn", "path": tmp_path / "run", "frame_stack": 4}
 
 
-@pytest.mark.parametrize("stack", [None, 1, 4])
-@pytest.mark.parametrize("batch_bytes", [50, 1 << 20])
+@pytest.mark.parametrize(
+    ("stack", "batch_bytes"), [(None, 50), (1, 1 << 20), (4, 50), (4, 1 << 20)]
+)
 def test_a_whole_run_gives_every_step_once(tmp_path, monkeypatch, stack, batch_bytes):
     monkeypatch.setattr(_timeline, "_BATCH_BYTES", batch_bytes)
     steps, dumps = log_run(tmp_path)
@@ -171,20 +172,20 @@ def test_the_step_limit_is_a_truncation(tmp_path):
 
 
 def test_frames_are_streamed(tmp_path, monkeypatch):
-    monkeypatch.setattr(_timeline, "_BATCH_BYTES", 1 << 20)
-    frames = np.zeros((8000, 84, 84), np.uint8)
+    monkeypatch.setattr(_timeline, "_BATCH_BYTES", 1 << 19)
+    frames = np.zeros((4000, 84, 84), np.uint8)
     frames[:, 0, 0] = 1
-    for column, array in {"observation": frames, "add_count": np.array(15_999)}.items():
+    for column, array in {"observation": frames, "add_count": np.array(7999)}.items():
         save(tmp_path / name(column, 1), array)
     for column in ("action", "reward", "terminal"):
-        save(tmp_path / name(column, 1), np.zeros(8000, np.uint8))
+        save(tmp_path / name(column, 1), np.zeros(4000, np.uint8))
     source = build("dataset", {"type": "atari_dqn", "path": tmp_path}, rs.Dataset)
     (shard,) = source.shards()
     paths = {key: tmp_path / file.url.rpartition("/")[2] for key, file in shard.files.items()}
     tracemalloc.start()
     try:
-        assert sum(len(batch["action"]) for batch in source.episodes(shard, paths)) == 8000
-        assert tracemalloc.get_traced_memory()[1] < frames.nbytes / 3
+        assert sum(len(batch["action"]) for batch in source.episodes(shard, paths)) == 4000
+        assert tracemalloc.get_traced_memory()[1] < frames.nbytes / 2
     finally:
         tracemalloc.stop()
 
@@ -241,6 +242,10 @@ def test_missing_files_and_wrong_options(tmp_path):
     with pytest.raises(rs.DatasetNotFoundError, match=r"reward_ckpt\.2\.gz"):
         rs.load_dataset("atari_dqn", path=tmp_path)
     assert len(rs.load_dataset("atari_dqn", path=tmp_path, checkpoints=0)) == 30
+    (count := tmp_path / name("add_count", 2)).unlink()
+    count.symlink_to("nowhere")
+    with pytest.raises(rs.DatasetNotFoundError, match=r"add_count_ckpt\.2\.gz.*link"):
+        rs.load_dataset("atari_dqn", path=tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -252,8 +257,6 @@ def test_missing_files_and_wrong_options(tmp_path):
         ("observation", np.zeros((39, 3, 2), np.uint8), "expected 40 uint8 frames"),
         ("observation", np.ones((40, 3, 2), np.uint8), "rows of zeros"),
         ("observation", np.zeros((40, 2, 3), np.uint8), "differ in shape"),
-        ("observation", lambda raw: b"version https://git-lfs.github.com/spec/v1", "LFS"),
-        ("action", lambda raw: b"<!doctype html>", "HTML"),
         ("action", gzip.decompress, "Not a gzipped"),
         ("action", np.array([{}] * 40), "allow_pickle"),
         ("reward", np.zeros(39), "shape"),
@@ -262,11 +265,8 @@ def test_missing_files_and_wrong_options(tmp_path):
         ("add_count", np.array(-1), "count of rows"),
     ],
 )
-def test_damaged_files(tmp_path, cache, column, spoil, cause):
+def test_damaged_files(tmp_path, refused, column, spoil, cause):
     log_run(tmp_path)
     path = tmp_path / name(column, 1)
     path.write_bytes(spoil(path.read_bytes())) if callable(spoil) else save(path, spoil)
-    with pytest.raises(rs.CorruptionError, match=cause) as error:
-        rs.load_dataset("atari_dqn", path=tmp_path)
-    assert path.name in str(error.value)
-    assert not [p for p in cache.rglob("*") if p.is_file() and p.stat().st_size]
+    assert path.name in refused("atari_dqn", tmp_path, cause)

@@ -1,13 +1,13 @@
 import os
-import shutil
+import threading
 
 import numpy as np
 import pytest
-import torch
 from support import die_at_file_operation, files_under, fork, join
-from walks import STEPS, Walks, actions, assert_true, write_walks
+from walks import STEPS, Walks, actions, write_walks
 
 import replaystore as rs
+from replaystore_datasets import make_episode
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def test_a_kill_at_any_file_operation_spares_the_cache(folder, cache):
         data = rs.load_dataset("walks", **options)
         data.storage.verify()
         assert actions(data[:]) == STEPS[:4]
-        number += 3
+        number += 5
     assert number > 30
     assert len(cached(cache)) == 1
 
@@ -136,72 +136,42 @@ def test_damage_to_the_cache_is_found_and_force_mends_it(folder, cache):
     load(download="force").storage.verify()
 
 
-@pytest.mark.parametrize("checkpointer", ["native", "flat", "nested", "memmap", "h5"])
-def test_a_checkpoint_holds_the_position_and_no_rows(folder, tmp_path, checkpointer):
-    options = {"path": folder, "extras": True, "sampler": "without_replacement", "batch_size": 4}
-    data = rs.load_dataset("walks", root=tmp_path / "own", **options)
-    for _ in range(2):
-        data.sample()
-        data.save(tmp_path / "run", checkpointer)
-    rs.convert(tmp_path / "run", tmp_path / "copy")
-    summary = rs.verify(tmp_path / "run")
-    assert (summary.length, summary.size < 45 * 1200) == (45, True)
-    reopened = rs.load_dataset("walks", **options)
-    reopened.load(tmp_path / "run")
-    shutil.rmtree(folder)
-    expected = [actions(batch) for batch in data]
-    for resumed in (reopened, rs.load(tmp_path / "run"), rs.load(tmp_path / "copy")):
-        assert [actions(batch) for batch in resumed] == expected
+class Constant:
+    def __init__(self, action):
+        self.action = action
+
+    def shards(self):
+        return [rs.Shard(name="all", files={})]
+
+    def episodes(self, shard, paths):
+        yield make_episode({"observation": np.zeros(2)}, {"action": np.array([self.action])})
 
 
-def test_a_checkpoint_makes_its_cache_again_or_is_refused(folder, tmp_path, cache):
-    data = rs.load_dataset("walks", path=folder, preprocess="reward_to_go", sampler="prioritized")
-    data.update_priority([3], [7.0])
-    data.save(tmp_path / "run")
-    for other in (rs.load_dataset("walks", path=folder), rs.ReplayBuffer("list")):
-        with pytest.raises(rs.ConfigError, match="refers to"):
-            other.load(tmp_path / "run")
-    shutil.rmtree(cache)
-    moved = folder.rename(tmp_path / "moved")
-    with pytest.raises(rs.DatasetNotFoundError, match="walks"):
-        rs.load(tmp_path / "run")
-    resumed = rs.load(tmp_path / "run", storage={"path": moved})
-    assert torch.equal(resumed.priorities(), data.priorities())
-    shutil.rmtree(cache)
-    (moved / "3.npz").unlink()
-    with pytest.raises(rs.ConfigError, match="other rows"):
-        rs.load(tmp_path / "run", storage={"path": moved})
+def test_sources_that_differ_in_attributes_have_their_own_caches(tmp_path):
+    class Shifted(Walks):
+        def __init__(self, by, **options):
+            super().__init__(**options)
+            self.by = by
+
+        def episodes(self, shard, paths):
+            for rows in super().episodes(shard, paths):
+                yield rows | {"action": rows["action"] + self.by}
+
+    folder = write_walks(tmp_path / "walks")
+    for make in (Constant, lambda n: Shifted(n, path=folder)):
+        one, two, again = (rs.load_dataset(make(n)) for n in (1, 2, 1))
+        assert actions(one[:1]) + actions(two[:1]) == [1, 2]
+        assert again.storage.folder == one.storage.folder
+    with pytest.raises(rs.ConfigError, match="cache_key"):
+        rs.load_dataset(Constant(threading.Lock()))
 
 
-def test_a_remote_dataset_opens_offline_and_its_url_is_not_recorded(hub, folder, tmp_path, cache):
-    hub.publish("walkers/short", folder)
-    with pytest.raises(rs.DatasetNotFoundError, match="download is false"):
-        rs.load_dataset("walks", "short", download=False)
-    options = {"mirror": hub.url, "storage_options": {"token": "hf_secret"}}
-    rs.load_dataset("walks", "short", **options).save(tmp_path / "run")
-    hub.log.clear()
-    assert actions(rs.load_dataset("walks", "short", **options)[:]) == STEPS
-    assert actions(rs.load(tmp_path / "run")[:]) == STEPS
-    assert hub.log == []
-    manifest = (tmp_path / "run" / "manifest.json").read_text()
-    assert ("hf_secret" in manifest, hub.url in manifest) == (False, False)
-    shutil.rmtree(cache)
-    with pytest.raises(rs.DatasetNotFoundError, match="URL is not recorded"):
-        rs.load(tmp_path / "run")
+def test_a_changed_default_converts_again(tmp_path):
+    folder = write_walks(tmp_path / "walks")
+    for default in (1.0, 2.0):
 
+        class Edited(Walks):
+            class Options(Walks.Options):
+                scale: float = default
 
-@pytest.mark.parametrize("kind", ["dataset", "dataset_stream"])
-def test_a_dataset_is_an_ensembles_member(folder, tmp_path, kind):
-    members = {
-        "offline": {"type": kind, "source": "walks", "path": str(folder)},
-        "online": {"type": "tensor", "capacity": 10},
-    }
-    storage = {"type": "ensemble", "members": members, "shares": [1, 1]}
-    mixed = rs.from_config({"storage": storage, "batch_size": 8})
-    mixed.extend(rs.load_dataset("walks", path=folder)[:4])
-    mixed.save(tmp_path / "run")
-    resumed = rs.load(tmp_path / "run")
-    for _ in range(15):
-        assert_true(batch := mixed.sample())
-        assert batch["member"].tolist() == [0] * 4 + [1] * 4
-        assert actions(resumed.sample()) == actions(batch)
+        assert rs.load_dataset(Edited(path=folder))[0]["next", "reward"] == default

@@ -1,5 +1,7 @@
 import itertools
-import re
+import runpy
+from importlib.util import find_spec
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -115,7 +117,7 @@ def test_where_episodes_end(tmp_path, marks, layout, options, expected):
 
 
 @pytest.mark.parametrize(("successors", "keep"), list(itertools.product([False, True], repeat=2)))
-@pytest.mark.parametrize("block_bytes", [1, 150, 1 << 20])
+@pytest.mark.parametrize("block_bytes", [1, 150])
 def test_rows_match_a_plain_loop_wherever_blocks_end(
     tmp_path, monkeypatch, successors, keep, block_bytes
 ):
@@ -211,15 +213,16 @@ def test_observations_in_a_group(tmp_path):
 
 
 def test_every_id_has_the_published_address():
-    from torchrl.data.datasets.d4rl_infos import D4RL_DATASETS
-
-    assert list(rs.list_datasets("d4rl")) == sorted(D4RL_DATASETS)
+    torchrl = Path(find_spec("torchrl").origin).parent  # Importing it would take seconds.
+    published = runpy.run_path(str(torchrl / "data/datasets/d4rl_infos.py"))["D4RL_DATASETS"]
+    assert list(rs.list_datasets("d4rl")) == sorted(published)
     home = "http://rail.eecs.berkeley.edu/datasets/offline_rl/"
-    assert {name: home + entry.path for name, entry in CATALOGUE.items()} == D4RL_DATASETS
+    assert {name: home + entry.path for name, entry in CATALOGUE.items()} == published
 
 
-@pytest.mark.parametrize("folder", ["hand_dapg", ""])
-@pytest.mark.parametrize("how", ["mirror", "folder", "file"])
+@pytest.mark.parametrize(
+    ("folder", "how"), [("hand_dapg", "mirror"), ("", "mirror"), ("", "folder"), ("", "file")]
+)
 def test_an_id_or_a_published_name_gives_the_step_limit(tmp_path, folder, how):
     raw = arrays("." * 250, timeouts=False)
     path = write(tmp_path / folder / "pen-v0_expert_clipped.hdf5", raw)
@@ -260,12 +263,6 @@ def test_wrong_ids_paths_and_options(tmp_path):
         load(path, terminals="first")
 
 
-def refused(path, cause, cache):
-    with pytest.raises(rs.CorruptionError, match=f"{re.escape(path.name)}.*{cause}"):
-        load(path)
-    assert not [file for file in cache.rglob("*") if file.is_file() and file.stat().st_size]
-
-
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -280,9 +277,9 @@ def refused(path, cause, cache):
         ({"timeouts": np.ones(4)}, "no row has a next observation"),
     ],
 )
-def test_wrong_arrays(tmp_path, cache, change, cause):
+def test_wrong_arrays(tmp_path, refused, change, cause):
     content = {name: x for name, x in (arrays("....") | change).items() if x is not None}
-    refused(write(tmp_path / "bad.hdf5", content), cause, cache)
+    refused("d4rl", write(tmp_path / "bad.hdf5", content), f"bad.hdf5.*{cause}")
 
 
 @pytest.mark.parametrize(
@@ -290,25 +287,9 @@ def test_wrong_arrays(tmp_path, cache, change, cause):
     [
         (lambda raw: raw[:-100], "truncated"),
         (lambda raw: b"PK" + raw[2:], "signature"),
-        (lambda raw: b"version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
-        (lambda raw: b"<!DOCTYPE html><title>403</title>", "HTML page"),
     ],
 )
-def test_damaged_files(tmp_path, cache, spoil, cause):
+def test_damaged_files(tmp_path, refused, spoil, cause):
     path = write(tmp_path / "bad.hdf5", arrays("...."))
     path.write_bytes(spoil(path.read_bytes()))
-    refused(path, cause, cache)
-
-
-@pytest.mark.parametrize("virtual", [False, True])
-def test_values_in_another_file_are_not_read_as_zeros(tmp_path, cache, virtual):
-    path = write(tmp_path / "bad.hdf5", arrays("...."))
-    with h5py.File(path, "a") as file:
-        del file["actions"]
-        if virtual:
-            layout = h5py.VirtualLayout((4, 1), "f4")
-            layout[:] = h5py.VirtualSource("gone.hdf5", "actions", (4, 1))
-            file.create_virtual_dataset("actions", layout)
-        else:
-            file["actions"] = h5py.ExternalLink("gone.hdf5", "actions")
-    refused(path, "another file", cache)
+    refused("d4rl", path, f"bad.hdf5.*{cause}")

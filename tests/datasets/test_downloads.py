@@ -18,6 +18,7 @@ import pytest
 import replaystore as rs
 from replaystore_datasets import Place, Source, make_episode
 from replaystore_datasets._downloads import Downloads
+from replaystore_datasets._places import mirrored
 
 SIZE = 40_000
 NAME = "$a$ (1).bin"
@@ -104,7 +105,7 @@ def test_a_file_is_fetched_once_and_again_when_it_changes(hub, remote, served, f
 def test_a_mirror_and_a_token_reach_the_download(hub, served, fetch, monkeypatch):
     url, options = hub.publish("owner/name", served, token="dummy"), {"token": "dummy"}
     monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"{hub.url}/elsewhere")
-    (file,) = Place.mirrored(url, hub.url, options).files().values()
+    (file,) = mirrored(url, hub.url, options).files().values()
     with pytest.raises(rs.StorageError, match="gated"):
         fetch(file)
     assert fetch(file, options=options).read_bytes() == DATA

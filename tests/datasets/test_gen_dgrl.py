@@ -168,6 +168,19 @@ def test_only_absence_leads_to_the_other_layout(tmp_path, hub):
     assert data.storage.metadata.details["archive"] == other
 
 
+def test_an_archive_of_all_games_must_name_them(tmp_path):
+    pack(tmp_path / "maze/100k_procgen_dataset_1.tar", members("miner_1/", [episode(0)]))
+    with pytest.raises(rs.DatasetNotFoundError, match="no maze episodes"):
+        rs.load_dataset("gen_dgrl", "maze-level_1_E", mirror=tmp_path / "maze")
+
+
+def test_an_archive_is_not_loaded_beside_its_compressed_copy(tmp_path):
+    for name in ("maze.tar", "maze.tar.xz"):
+        pack(tmp_path / name, members("maze/", [episode(0)]))
+    with pytest.raises(rs.ConfigError, match="both compressed and not"):
+        rs.load_dataset("gen_dgrl", path=tmp_path)
+
+
 def test_wrong_ids_and_games(tmp_path):
     with pytest.raises(rs.ConfigError, match="coinrun-1M_E"):
         rs.load_dataset("gen_dgrl", "coinrun-1M", mirror=tmp_path)
@@ -175,12 +188,6 @@ def test_wrong_ids_and_games(tmp_path):
         rs.load_dataset("gen_dgrl", "coinrun-1M_E", mirror=tmp_path, game="maze")
     with pytest.raises(rs.ConfigError, match="starpilot"):
         rs.load_dataset("gen_dgrl", path=tmp_path, game="pong")
-
-
-def assert_refused(path, message, cache):
-    with pytest.raises(rs.CorruptionError, match=message):
-        rs.load_dataset("gen_dgrl", path=path)
-    assert not [p for p in cache.rglob("*") if p.is_file() and p.stat().st_size]
 
 
 @pytest.mark.parametrize(
@@ -197,14 +204,14 @@ def assert_refused(path, message, cache):
     ],
     ids=range(8),
 )
-def test_bad_members(tmp_path, cache, raw, cause):
+def test_bad_members(tmp_path, refused, raw, cause):
     path = pack(tmp_path / "maze.tar", members("maze/", [episode(1)]) | {"maze/bad.npy": raw})
-    assert_refused(path, f"maze/bad.npy in .*maze.tar.*({cause})", cache)
+    refused("gen_dgrl", path, f"maze/bad.npy in .*maze.tar.*({cause})")
 
 
-def test_bad_archives(tmp_path, cache):
+def test_bad_archives(tmp_path, refused):
     files = members("maze/", [episode(n, 300) for n in range(3)])
-    assert_refused(pack(tmp_path / "a.tar", files | {"../x.npy": b""}), "a.tar.*leaves", cache)
+    refused("gen_dgrl", pack(tmp_path / "a.tar", files | {"../x.npy": b""}), "a.tar.*leaves")
     path = pack(tmp_path / "maze.tar.xz", files)
     for raw, cause in [
         (path.read_bytes()[:-2000], "end of data|whole"),
@@ -213,4 +220,4 @@ def test_bad_archives(tmp_path, cache):
         (b"<html>Access denied", "HTML"),
     ]:
         path.write_bytes(raw)
-        assert_refused(path, f"maze.tar.xz.*({cause})", cache)
+        refused("gen_dgrl", path, f"maze.tar.xz.*({cause})")

@@ -3,7 +3,6 @@ import shutil
 
 import av
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -13,7 +12,10 @@ from replaystore_lerobot import _rows, _tables
 from replaystore_lerobot._video import Video
 
 from .lerobot_files import (
+    EPISODES,
+    FILM,
     SIDE,
+    TABLE,
     TASKS,
     TOP,
     edit_info,
@@ -28,8 +30,6 @@ from .rlds_files import picture
 same = np.testing.assert_array_equal
 ROWS, LAST = list(range(17)), [4, 5, 12, 16]
 FOLLOWING = [-2 if n in LAST else n + 1 for n in ROWS]
-TABLE, EPISODES = "data/chunk-000/file-000.parquet", "meta/episodes/chunk-000/file-000.parquet"
-FILM = f"videos/{TOP}/chunk-000/file-000.mp4"
 
 
 def load(path=None, **options):
@@ -66,7 +66,7 @@ def test_sample_without_its_videos(samples):
 def test_sample_with_one_episode_and_av1(samples):
     root = samples / "lerobot" / "v21_g1_episode29"
     with pytest.warns(UserWarning, match="99 of 100 episodes"):
-        data = rs.load_dataset("lerobot", path=root, frame_size=(48, 64))
+        data = rs.load_dataset("lerobot", path=root, image_size=(48, 64))
     rows = data[:]
     assert rows["action"].double().sum() == pytest.approx(1850.9463, abs=1e-3)
     assert_matches(rows, next(root.glob("data/*/*")))
@@ -80,15 +80,20 @@ def test_sample_with_one_episode_and_av1(samples):
 
 
 class TestSuite(DatasetSuite):
-    @pytest.fixture(params=["v2.1", "v3.0"])
-    def dataset(self, tmp_path, request, monkeypatch):
+    @pytest.fixture
+    def dataset(self, tmp_path, monkeypatch):
         monkeypatch.setattr(_rows, "_PIECE_BYTES", 7000)
-        return {"type": "lerobot", "path": write_dataset(tmp_path / "toy", request.param)}
+        return {"type": "lerobot", "path": write_dataset(tmp_path / "toy", "v3.0")}
 
 
-@pytest.mark.parametrize("piece", [1, 13000, 1 << 25])
 @pytest.mark.parametrize(
-    ("version", "task"), [("v2.0", "task"), ("v3.0", "task"), ("v3.0", "__index_level_0__")]
+    ("version", "task", "piece"),
+    [
+        ("v2.0", "task", 1),
+        ("v2.0", "task", 1 << 25),
+        ("v3.0", "task", 1),
+        ("v3.0", "__index_level_0__", 13000),
+    ],
 )
 def test_rows_and_frames_line_up(tmp_path, monkeypatch, version, task, piece):
     monkeypatch.setattr(_rows, "_PIECE_BYTES", piece)
@@ -108,7 +113,7 @@ def test_rows_and_frames_line_up(tmp_path, monkeypatch, version, task, piece):
 def test_choosing_cameras_episodes_and_size(tmp_path):
     write_dataset(tmp_path, "v3.0", cameras=(TOP, SIDE))
     (tmp_path / FILM).unlink()
-    images = load(tmp_path, cameras=["side"], frame_size=8, episodes=[2])["observation", "images"]
+    images = load(tmp_path, cameras=["side"], image_size=8, episodes=[2])["observation", "images"]
     assert (list(images.keys()), images["side"].shape) == (["side"], (7, 8, 8, 3))
     assert numbers_of(images["side"]) == ROWS[6:13]
     for options, cause in [
@@ -117,7 +122,6 @@ def test_choosing_cameras_episodes_and_size(tmp_path):
         ({"rename": {"acton": "a"}}, "no feature 'acton'"),
         ({"rename": {"timestamp": "action"}}, "both become 'action'"),
         ({"rename": {"observation.state": None}, "video": False}, "is an observation"),
-        ({"revision": "main"}, "only an id"),
     ]:
         with pytest.raises(rs.ConfigError, match=cause):
             load(tmp_path, **options)
@@ -153,9 +157,12 @@ def test_depth_video_is_in_metres(tmp_path, use_log):
     codes = np.repeat(np.array([0, 1365, 4095], "u2"), 16)[None].repeat(32, 0)
     options = {"x265-params": "lossless=1:log-level=none:pools=none"}
     write_video(tmp_path / FILM, [codes] * 13, "libx265", "gray12le", **options)
-    depth = load(tmp_path, episodes=[0], frame_size=(1, 3))["observation", "images", "top"]
+    depth = load(tmp_path, episodes=[0], image_size=(1, 3))["observation", "images", "top"]
     assert depth.shape == (5, 1, 3, 1)
     assert depth[0].flatten().tolist() == pytest.approx([1, 3 if use_log else 17 / 3, 15])
+    write_video(tmp_path / FILM, [codes // 4] * 13, "libx265", "gray10le", **options)
+    with pytest.raises(rs.CorruptionError, match="depth has 10 bits"):
+        load(tmp_path)
 
 
 def test_other_kinds_of_column(tmp_path):
@@ -184,7 +191,9 @@ def test_other_kinds_of_column(tmp_path):
     assert rows["source_done"].all()
     assert not rows["done"].any()
     assert "timestamp" not in rows
-    same(load(tmp_path, video=False, keys=["action"])["action"], np.c_[ROWS])
+    small = load(tmp_path, video=False, image_size=(2, 1))["observation"]
+    assert (small["image"].shape, numbers_of(small["image"])) == ((17, 2, 1, 3), ROWS)
+    same(small["depth"][..., 0, 0], depth[..., 1])
 
 
 @pytest.mark.parametrize(
@@ -232,7 +241,7 @@ def test_an_id_loads_the_formats_tag(hub, tmp_path, tags, asked, chosen):
         write_dataset(tmp_path / tag, tag if tag[0] == "v" else "v3.0", extra, (TOP, SIDE))
         (tmp_path / tag / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
         hub.publish("me/toy", tmp_path / tag, revision=tag)
-    data = rs.load_dataset("lerobot", "me/toy", revision=asked, cameras=["top"])
+    data = rs.load_dataset("lerobot", "me/toy" + f"@{asked}" * bool(asked), cameras=["top"])
     assert set(data[:]["tag"]) == {chosen}
     assert numbers_of(data[:]["observation", "images", "top"]) == ROWS
     assert data.storage.metadata.licence == "apache-2.0"
@@ -241,13 +250,13 @@ def test_an_id_loads_the_formats_tag(hub, tmp_path, tags, asked, chosen):
 
 def test_wrong_ids(hub, tmp_path):
     hub.publish("me/toy", write_dataset(tmp_path, "v3.0"))
-    for name in ("pusht", "lerobot/pusth"):
-        with pytest.raises(rs.ConfigError, match="nearest: lerobot/pusht"):
+    for name, error in {"pusht": rs.ConfigError, "lerobot/pusth": rs.DatasetNotFoundError}.items():
+        with pytest.raises(error, match="nearest are lerobot/pusht"):
             load(dataset_id=name)
     with pytest.raises(rs.DatasetNotFoundError, match="me/other"):
         load(dataset_id="me/other")
     with pytest.raises(rs.DatasetNotFoundError, match="v9"):
-        load(dataset_id="me/toy", revision="v9")
+        load(dataset_id="me/toy@v9")
 
 
 def test_a_partial_copy_loads_by_path_but_not_by_id(tmp_path):
@@ -263,91 +272,10 @@ def test_a_partial_copy_loads_by_path_but_not_by_id(tmp_path):
         load(root)
 
 
-def refused(root, cache, match):
-    with pytest.raises(rs.CorruptionError, match=match):
-        load(root)
-    assert not [file for file in cache.rglob("*") if file.is_file() and file.stat().st_size]
-
-
-@pytest.mark.parametrize("name", [TABLE, FILM, EPISODES, "meta/info.json", "meta/tasks.parquet"])
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        (lambda raw: raw[: len(raw) // 2], ""),
-        (lambda raw: picture(greys([1])[0]), ""),
-        (lambda raw: b"version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
-        (lambda raw: b"<!DOCTYPE html><p>403", "HTML page"),
-    ],
-)
-def test_bad_files(tmp_path, cache, name, change, cause):
-    path = write_dataset(tmp_path, "v3.0") / name
-    path.write_bytes(change(path.read_bytes()))
-    refused(tmp_path, cache, f"{name}.*{cause}")
-
-
-@pytest.mark.parametrize(
-    ("name", "changes", "cause"),
-    [
-        (TABLE, {"frame_index": lambda column: column[::-1]}, "out of order"),
-        (TABLE, {"task_index": lambda column: np.add(column, 1)}, "task 2 is not in"),
-        (TABLE, {"action": lambda column: [None, *column[1:]]}, "'action' has missing values"),
-        (TABLE, {"action": lambda column: [[1], [1, 2, 3], *column[2:]]}, "differ in length"),
-        (EPISODES, {"length": lambda _: [5, 1, 6]}, "7 rows of episode 2, but the metadata says 6"),
-        (
-            EPISODES,  # The first clip lacks a frame, which must not come from the second.
-            {
-                f"videos/{TOP}/from_timestamp": lambda _: [0, 0.4, 0.5],
-                f"videos/{TOP}/to_timestamp": lambda _: [0.4, 0.5, 1.2],
-            },
-            "outside the episode's clip",
-        ),
-    ],
-)
-def test_tables_that_contradict_themselves(tmp_path, cache, name, changes, cause):
-    edit_table(write_dataset(tmp_path, "v3.0") / name, **changes)
-    refused(tmp_path, cache, f"file-000.*{cause}")
-
-
-@pytest.mark.parametrize(
-    ("changes", "cause"),
-    [
-        ({"codebase_version": "v1.6"}, "info.json.*'v1.6'"),
-        ({"data_path": None}, "info.json.*'data_path'"),
-        ({"data_path": "../{episode_index}.parquet"}, "leaves the folder"),
-        ({"data_path": "{episode_index.real}"}, "unknown placeholder"),
-        ({"video_path": None}, "no video_path"),
-        ({"total_episodes": 5}, "episodes.jsonl.*4 episodes are listed"),
-        ({"features": {"observation.x": {"dtype": "int64"}}}, "000000.parquet.*'observation.x'"),
-    ],
-)
-def test_bad_info(tmp_path, cache, changes, cause):
-    edit_info(write_dataset(tmp_path, "v2.1"), **changes)
-    refused(tmp_path, cache, cause)
-
-
-def test_a_damaged_frame_is_not_painted_over(tmp_path, cache):
-    path = write_dataset(tmp_path, "v3.0") / FILM
-    write_video(path, np.random.default_rng(0).integers(0, 256, (13, 16, 32, 3), "u1"))
-    with av.open(str(path)) as container:
-        packet = list(container.demux())[6]
-    with path.open("r+b") as file:
-        file.seek(packet.pos + 20)
-        file.write(bytes(packet.size - 20))
-    refused(tmp_path, cache, FILM)
-
-
 def test_streaming_shares_files_between_shards(hub, tmp_path):
     hub.publish("me/toy", write_dataset(tmp_path, "v3.0", cameras=(TOP, SIDE)))
     batch = rs.load_dataset("lerobot", "me/toy", streaming=True, seed=0).sample(17)
     assert numbers_of(batch["observation", "images", "side"]) == batch["source_index"].tolist()
-
-
-def test_a_short_video_and_a_missing_column(tmp_path, cache):
-    write_video(write_dataset(tmp_path, "v3.0") / FILM, greys(range(12)))
-    refused(tmp_path, cache, f"episode 2 in .*{FILM}.* no frame at 1.2000 s")
-    pq.write_table(pa.table({"episode_index": [0], "length": [5]}), tmp_path / EPISODES)
-    edit_info(tmp_path, total_episodes=2)
-    refused(tmp_path, cache, "episode 0 has no 'data/chunk_index'")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

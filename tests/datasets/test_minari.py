@@ -1,14 +1,10 @@
 import io
 import json
-import shutil
 
 import h5py
 import numpy as np
-import pyarrow as pa
 import pytest
 from gymnasium import spaces
-from minari.data_collector import EpisodeBuffer
-from minari.dataset.minari_storage import MinariStorage
 from numpy.testing import assert_array_equal
 from PIL import Image
 
@@ -18,10 +14,9 @@ from replaystore_datasets import EncodedImage
 from replaystore_minari import _rows
 from replaystore_minari._source import Minari
 
+from .minari_files import CHOICE, VECTOR, each_format, edit_metadata, write
+
 DOOR = "D4RL/door/human-v2"
-FORMATS = ["hdf5", "arrow", "parquet"]
-each_format = pytest.mark.parametrize("form", FORMATS)
-VECTOR, CHOICE = spaces.Box(-1, 1, (3,)), spaces.Discrete(4)
 NESTED = spaces.Dict(
     grid=spaces.Box(0, 9, (2, 3), np.uint8),
     mission=spaces.Text(9, charset="abé "),
@@ -31,35 +26,6 @@ NESTED = spaces.Dict(
     ),
 )
 COMMAND = spaces.Tuple([CHOICE, spaces.Text(4), VECTOR])
-
-
-def draw(space, count):
-    if isinstance(space, spaces.Dict):
-        return {key: draw(inner, count) for key, inner in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(draw(inner, count) for inner in space)
-    values = [space.sample() for _ in range(count)]
-    return values if isinstance(space, spaces.Text) else np.stack(values)
-
-
-def write(folder, form="hdf5", seen=VECTOR, done=CHOICE, lengths=(3, 2), change=None, **options):
-    """Write with Minari. Episodes are truncated, terminated and unflagged in turn."""
-    seen.seed(0), done.seed(0)
-    episodes = []
-    for number, count in enumerate(lengths):
-        last = np.arange(count) == count - 1
-        episode = {
-            "observations": draw(seen, count + 1),
-            "actions": draw(done, count),
-            "rewards": np.arange(count) + number / 4,
-            "terminations": last & (number % 3 == 1),
-            "truncations": last & (number % 3 == 0),
-        }
-        episodes.append(episode | (change(number, count) if change else {}))
-    folder.mkdir(parents=True, exist_ok=True)
-    storage = MinariStorage.new(folder / "data", seen, done, data_format=form, **options)
-    storage.update_episodes([EpisodeBuffer(**episode) for episode in episodes])
-    return episodes
 
 
 def load(path, dataset_id=None, **options):
@@ -72,12 +38,6 @@ def batches(path):
         yield from source.episodes(
             shard, {key: type(path)(f.url) for key, f in shard.files.items()}
         )
-
-
-def edit_metadata(folder, **changes):
-    path = folder / "data/metadata.json"
-    edited = json.loads(path.read_text()) | changes
-    path.write_text(json.dumps({key: value for key, value in edited.items() if value is not None}))
 
 
 def assert_tree(rows, key, written, part):
@@ -102,7 +62,7 @@ def assert_episodes(data, written):
 
 
 class TestEachFormat(DatasetSuite):
-    @pytest.fixture(params=FORMATS)
+    @pytest.fixture(params=["hdf5", "parquet"])
     def dataset(self, request, tmp_path):
         write(tmp_path / "set", request.param, spaces.Dict(a=VECTOR, b=spaces.Text(3)))
         return {"type": "minari", "path": tmp_path / "set"}
@@ -235,8 +195,16 @@ def test_a_flag_inside_an_hdf5_episode_ends_it_there(tmp_path):
     assert [len(episode) for episode in load(tmp_path).episodes()] == [1, 2]
 
 
-@pytest.mark.parametrize("part", ["", "data", "data/main_data.hdf5", "data/metadata.json"])
-@pytest.mark.parametrize("old", [False, True])
+@pytest.mark.parametrize(
+    ("part", "old"),
+    [
+        ("", True),
+        ("data", False),
+        ("data/main_data.hdf5", False),
+        ("data/main_data.hdf5", True),
+        ("data/metadata.json", False),
+    ],
+)
 def test_each_path_with_new_and_old_metadata(tmp_path, part, old):
     written = write(tmp_path, done=COMMAND)
     edit_metadata(tmp_path, dataset_id="mine-v0")
@@ -278,93 +246,3 @@ def test_only_the_chosen_episodes_tables_are_fetched(hub, tmp_path):
     assert_episodes(rs.load_dataset("minari", "set-v0", episodes=[2]), written[2:])
     assert hub.requests("2/part-0.parquet")
     assert not hub.requests("0/part-0.parquet")
-
-
-@pytest.fixture
-def refused(tmp_path, cache):
-    def refused(pattern, error=rs.CorruptionError):
-        with pytest.raises(error, match=pattern):
-            load(tmp_path)
-        assert not [file for file in cache.rglob("*") if file.is_file() and file.stat().st_size]
-
-    return refused
-
-
-@each_format
-@pytest.mark.parametrize(
-    ("spoil", "cause"),
-    [
-        (lambda raw: raw[:-50], ""),
-        (lambda raw: b"version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
-        (lambda raw: b"<html>Sign in</html>", "HTML page"),
-    ],
-)
-def test_damaged_files(tmp_path, refused, form, spoil, cause):
-    write(tmp_path, form)
-    name = "main_data.hdf5" if form == "hdf5" else f"1/part-0.{form}"
-    (tmp_path / "data" / name).write_bytes(spoil((tmp_path / "data" / name).read_bytes()))
-    refused(f"{name}.*{cause}")
-
-
-@pytest.mark.parametrize(
-    ("form", "change", "pattern"),
-    [
-        ("hdf5", {"data_format": "zarr"}, "metadata.json.*'zarr'"),
-        ("hdf5", {"total_episodes": 0}, "metadata.json.*no episodes"),
-        ("hdf5", {"action_space": "{"}, "metadata.json.*JSONDecodeError"),
-        ("hdf5", {"total_episodes": 3}, "main_data.hdf5.*2 episodes, and its metadata 3"),
-        ("arrow", {"total_episodes": 1}, "1/part-0.arrow is not among the 1 episodes"),
-    ],
-)
-def test_wrong_metadata(tmp_path, refused, form, change, pattern):
-    write(tmp_path, form)
-    edit_metadata(tmp_path, **change)
-    refused(pattern)
-
-
-def test_missing_files(tmp_path, refused):
-    refused("no metadata.json or main_data.hdf5", rs.DatasetNotFoundError)
-    write(tmp_path, "parquet")
-    shutil.rmtree(tmp_path / "data/1")
-    refused("1/part-0.parquet", rs.DatasetNotFoundError)
-
-
-@pytest.mark.parametrize(
-    ("name", "spoil", "cause"),
-    [
-        ("rewards", None, "lacks rewards"),
-        ("observations/state", None, "lacks observations/state"),
-        ("observations/state", lambda x: x[:-1], "has 2 rows, for 2 rewards"),
-        ("observations/camera", lambda x: np.stack([x[0][:-9]] * 3), "not a whole JPEG"),
-        ("observations/camera", lambda x: np.stack([x[0][9:]] * 3), "neither JPEG nor"),
-        ("truncations", lambda x: x + 0.5, "truncations is not one true or false"),
-        ("actions", lambda x: h5py.ExternalLink("other.hdf5", "a"), "link to another file"),
-    ],
-)
-def test_wrong_hdf5_arrays(tmp_path, refused, name, spoil, cause):
-    write(tmp_path, seen=spaces.Dict(state=VECTOR, camera=spaces.Box(0, 255, (32, 32, 3), "u1")))
-    with h5py.File(tmp_path / "data/main_data.hdf5", "a") as file:
-        values = file["episode_1"][name][()]
-        del file["episode_1"][name]
-        if spoil:
-            file["episode_1"][name] = spoil(values)
-    refused(f"episode_1 of .*main_data.hdf5.*{cause}")
-
-
-@pytest.mark.parametrize(
-    ("spoil", "cause"),
-    [
-        (lambda table: table.drop_columns("actions"), "lacks actions"),
-        (lambda table: table.slice(1), "3 rows, where 4 were expected"),
-        (lambda table: table.take([3, 0, 1, 2]), "last row is a step"),
-        (lambda table: table.take([2, 0, 1, 3]), "out of order"),
-        (lambda table: table.take([0, None, 2, 3]), "missing values"),
-    ],
-)
-def test_wrong_tables(tmp_path, refused, spoil, cause):
-    write(tmp_path, "arrow")
-    path = tmp_path / "data/0/part-0.arrow"
-    table = spoil(pa.ipc.open_file(path.read_bytes()).read_all())
-    with pa.ipc.new_file(path, table.schema) as file:
-        file.write_table(table)
-    refused(f"0/part-0.arrow.*{cause}")

@@ -115,6 +115,11 @@ def test_another_target_leaves_the_default_one_out(load):
     assert rows(load(7, target="size")) == ([[1], [0]], [0.5, 1.5])
 
 
+def test_roles_are_found_in_another_letter_case(load, server):
+    server.publish(8, "two", ARFF, default_target_attribute="Class", row_id_attribute="ID")
+    assert rows(load(8, target="size")) == ([[1], [0]], [0.5, 1.5])
+
+
 def test_roles_without_a_list_of_features(load, server):
     server.publish(8, "two", ARFF, default_target_attribute="class,colour", ignore_attribute=["id"])
     server.failures[f"{API}data/features/8"] = [error(273)]

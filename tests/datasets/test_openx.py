@@ -203,7 +203,7 @@ def test_an_id_loads_the_hubs_tars(hub, tmp_path, plain, protocol):
     assert set(rows["aspects", "by"]) == {"me"}
     with pytest.raises(rs.ConfigError, match="only the split 'train'"):
         load(dataset_id="toto", split="test")
-    with pytest.raises(rs.ConfigError, match="nearest: fractal20220817_data"):
+    with pytest.raises(rs.ConfigError, match="nearest are fractal20220817_data"):
         load(dataset_id="fractal")
     with pytest.raises(rs.DatasetNotFoundError, match="kuka"):
         load(dataset_id="kuka")
@@ -218,9 +218,13 @@ def test_mirrors_and_versions(tmp_path):
         assert load(dataset_id=name, mirror=tmp_path)["observation", "state"][0, 0] == first
     with pytest.raises(rs.ConfigError, match=r"no split 'test'.*train"):
         load(tmp_path / "mine", split="test")
-    write_rlds(tmp_path / "other" / "1.0.0", [[demo(4)]])
-    with pytest.raises(rs.ConfigError, match="several datasets"):
-        load(tmp_path)
+    for folder in ("unversioned", "unversioned/1.0.0"):
+        write_rlds(tmp_path / folder, [[demo(4)]])
+        with pytest.raises(rs.ConfigError, match="several datasets"):
+            load(tmp_path)
+    write_tar(tmp_path / "toto" / "toto_00000.tar.gz", [pickled(3)])
+    with pytest.raises(rs.ConfigError, match="both compressed and not"):
+        load(tmp_path / "toto")
 
 
 @pytest.mark.parametrize("form", ["rlds", "tar"])
@@ -238,12 +242,6 @@ def test_a_partial_copy_loads_by_path_but_not_by_id(tmp_path, form):
     same(load(kept)["observation", "state"][:, 0], [200, 201, 202, 203])
 
 
-def refused(path, cache, match):
-    with pytest.raises(rs.CorruptionError, match=match):
-        load(path)
-    assert not [file for file in cache.rglob("*") if file.is_file() and file.stat().st_size]
-
-
 @pytest.mark.parametrize("name", ["toy-train*", "features.json", "dataset_info.json", "*.tar"])
 @pytest.mark.parametrize(
     ("change", "cause"),
@@ -252,17 +250,16 @@ def refused(path, cache, match):
         (lambda raw: b"", ""),
         (lambda raw: zlib.compress(raw), ""),
         (lambda raw: b"version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
-        (lambda raw: b"<!DOCTYPE html><p>403", "HTML page"),
     ],
 )
-def test_bad_files(tmp_path, cache, name, change, cause):
+def test_bad_files(tmp_path, refused, name, change, cause):
     if name == "*.tar":
         write_tar(tmp_path / "toy_00000.tar", [pickled(n) for n in range(9)])
     else:
         write_rlds(tmp_path, [[demo(1), demo(2)]])
     [path] = tmp_path.glob(name)
     path.write_bytes(change(path.read_bytes()))
-    refused(tmp_path, cache, f"{path.name}.*{cause}")
+    refused("openx", tmp_path, f"{path.name}.*{cause}")
 
 
 @pytest.mark.parametrize(
@@ -279,9 +276,9 @@ def test_bad_files(tmp_path, cache, name, change, cause):
         ({"steps/x/y": [1, 2]}, group(y={"audio": {}}), "unsupported type"),
     ],
 )
-def test_records_that_differ_from_their_declaration(tmp_path, cache, columns, declared, cause):
+def test_records_that_differ_from_their_declaration(tmp_path, refused, columns, declared, cause):
     write_rlds(tmp_path, [[demo(1, 2) | columns]], steps={"x": declared})
-    refused(tmp_path, cache, f"(record 0 of .*toy-train|features.json).*{cause}")
+    refused("openx", tmp_path, f"(record 0 of .*toy-train|features.json).*{cause}")
 
 
 @pytest.mark.parametrize(
@@ -293,5 +290,5 @@ def test_records_that_differ_from_their_declaration(tmp_path, cache, columns, de
         ({"steps": [{"observation": 1, "action": 1}, {"observation": 1}]}, "has 'action'"),
     ],
 )
-def test_bad_pickles(tmp_path, cache, episode, cause):
-    refused(write_tar(tmp_path / "a.tar", [episode]), cache, f"data.pickle in .*a.tar.*{cause}")
+def test_bad_pickles(tmp_path, refused, episode, cause):
+    refused("openx", write_tar(tmp_path / "a.tar", [episode]), f"data.pickle in .*a.tar.*{cause}")

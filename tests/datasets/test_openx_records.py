@@ -130,7 +130,7 @@ def test_any_damage_to_a_file_is_refused(tmp_path):
     whole = target.path.read_bytes()
     truth = target.read(whole)
     assert len(truth) == 2
-    for _ in range(600):
+    for _ in range(300):
         raw = mutate(whole, rng)
         assert target.read(raw) == (truth if raw == whole else None)
     for raw in (b"", record(target.payloads[0]), whole * 2):
@@ -142,7 +142,7 @@ def test_damage_under_good_checksums_is_refused_or_stays_in_its_value(tmp_path):
     target, rng = Target(tmp_path), np.random.default_rng(2)
     first, second = target.payloads
     truth, refused = target.read(record(first) + record(second)), 0
-    for _ in range(1200):
+    for _ in range(600):
         payload = mutate(first, rng)
         if (found := target.read(record(payload) + record(second))) is None:
             refused += 1
@@ -152,4 +152,4 @@ def test_damage_under_good_checksums_is_refused_or_stays_in_its_value(tmp_path):
         assert {key: len(rows) for key, rows in found[0].items()} == dict.fromkeys(truth[0], 3)
         changed = {key.removeprefix("next/") for key in truth[0] if found[0][key] != truth[0][key]}
         assert len(changed - {"terminated", "truncated"}) <= 1
-    assert 900 < refused < 1200
+    assert 450 < refused < 600

@@ -1,23 +1,16 @@
 import json
+import os
 import pickle
 
 import numpy as np
 import pytest
 import torch
-from support import run_python
 from torch.utils.data import DataLoader
 from walks import EPISODES, STEPS, Walks, actions, assert_true, png, write_walks
 
 import replaystore as rs
 from replaystore._cli import main
 from replaystore.testing import DatasetSuite
-from replaystore_datasets import Resize, RewardToGo, ToFloatImages
-
-
-@pytest.fixture
-def load(tmp_path):
-    folder = write_walks(tmp_path / "walks")
-    return lambda source="walks", **options: rs.load_dataset(source, path=folder, **options)
 
 
 class TestWalks(DatasetSuite):
@@ -26,8 +19,8 @@ class TestWalks(DatasetSuite):
         return Walks(path=write_walks(tmp_path / "walks"), **request.param)
 
 
-def test_rows_are_the_sources(load):
-    data = load(extras=True, batch_size=8)
+def test_rows_are_the_sources(load_walks):
+    data = load_walks(extras=True, batch_size=8)
     assert actions(data[:]) == STEPS
     assert [len(episode) for episode in data.episodes()] == EPISODES
     assert list(data[:]["task"]) == [f"épisode {n // 100}" for n in STEPS]
@@ -41,17 +34,17 @@ def test_rows_are_the_sources(load):
     assert about.row_schema.fields["next/camera"].shape == (20, 20, 3)
 
 
-def test_frames_are_cached_once_and_images_stay_encoded(load):
+def test_frames_are_cached_once_and_images_stay_encoded(load_walks):
     def size(key):
-        folder = load(extras=True, keys=[key, ("next", key)]).storage.folder
+        folder = load_walks(extras=True, keys=[key, ("next", key)]).storage.folder
         return max(file.stat().st_size for file in folder.glob("*.bin"))
 
     assert size("pixels") == (45 + 9) * 1200
     assert size("camera") < (45 + 9) * 150
 
 
-def test_a_missing_final_observation_is_blank_and_marked(load):
-    rows = load(extras=True, final=False)[:]["next"]
+def test_a_missing_final_observation_is_blank_and_marked(load_walks):
+    rows = load_walks(extras=True, final=False)[:]["next"]
     assert torch.equal(rows["valid"], ~rows["done"])
     for key in ("observation", "pixels", "camera"):
         assert rows[key].flatten(1).any(1).tolist() == rows["valid"].flatten().tolist()
@@ -66,8 +59,8 @@ def test_a_missing_final_observation_is_blank_and_marked(load):
         {"collate_fn": torch.stack},
     ],
 )
-def test_samplers_draw_what_they_do_from_a_copy(load, options):
-    data = load(extras=True, batch_size=4, seed=0, **options)
+def test_samplers_draw_what_they_do_from_a_copy(load_walks, options):
+    data = load_walks(extras=True, batch_size=4, seed=0, **options)
     copy = rs.ReplayBuffer({"type": "tensor", "capacity": 45}, batch_size=4, seed=0, **options)
     copy.extend(data[:])
     for _ in range(3):
@@ -75,14 +68,14 @@ def test_samplers_draw_what_they_do_from_a_copy(load, options):
         assert actions(batch) == actions(copy.sample())
 
 
-def test_n_step_returns_stop_at_episode_ends(load):
-    batch = load(n_step=3, gamma=1.0).sample(200)
+def test_n_step_returns_stop_at_episode_ends(load_walks):
+    batch = load_walks(n_step=3, gamma=1.0).sample(200)
     left = torch.tensor(EPISODES)[batch["action"] // 100] - batch["action"] % 100
     assert batch["next", "reward"].flatten().tolist() == left.clamp(max=3).tolist()
 
 
-def test_every_write_is_refused(load):
-    data = load(writer="round_robin")
+def test_every_write_is_refused(load_walks):
+    data = load_walks(writer="round_robin")
     rows = data[:2]
     writable = rs.ReplayBuffer({"type": "tensor", "capacity": 2})
     writable.extend(rows)
@@ -104,17 +97,17 @@ def test_every_write_is_refused(load):
 @pytest.mark.parametrize(
     ("choice", "numbers"), [(2, [0, 1]), (range(3, 5), [3, 4]), ([5, 1], [1, 5]), (99, range(9))]
 )
-def test_episodes_can_be_chosen(load, counted, choice, numbers):
-    data = load(episodes=choice, counted=counted)
+def test_episodes_can_be_chosen(load_walks, counted, choice, numbers):
+    data = load_walks(episodes=choice, counted=counted)
     assert actions(data[:]) == [n for n in STEPS if n // 100 in numbers]
     shard_of = [0, 0, 0, 1, 2, 2, 3, 3, 3]
     needed = {shard_of[n] for n in numbers} if counted else range(shard_of[max(numbers)] + 1)
     assert data.storage.metadata.details["read"] == [f"{n}.npz" for n in sorted(needed)]
 
 
-def test_keys_can_be_chosen_and_episode_flags_stay(load):
+def test_keys_can_be_chosen_and_episode_flags_stay(load_walks):
     flags = {("next", flag) for flag in ("done", "terminated", "truncated")}
-    assert set(load(keys="action")[:].keys(True, True)) == {"action", *flags}
+    assert set(load_walks(keys="action")[:].keys(True, True)) == {"action", *flags}
 
 
 @pytest.mark.parametrize(
@@ -122,6 +115,8 @@ def test_keys_can_be_chosen_and_episode_flags_stay(load):
     [
         ({"episodes": [9]}, "episode 9, but the dataset has 9"),
         ({"episodes": [-1]}, "episodes"),
+        ({"episodes": slice(2, None)}, "needs a stop"),
+        ({"episodes": [1, 99], "counted": True, "streaming": True}, "episode 99"),
         ({"keys": ["actoin"]}, "Did you mean 'action'"),
         ({"extra": True}, "Did you mean 'extras'"),
         ({"download": "always"}, "download"),
@@ -129,13 +124,13 @@ def test_keys_can_be_chosen_and_episode_flags_stay(load):
         ({"source": "minary"}, "Did you mean 'minari'"),
     ],
 )
-def test_mistakes_are_named(load, options, cause):
+def test_mistakes_are_named(load_walks, options, cause):
     with pytest.raises(ValueError, match=cause):
-        load(**options)
+        load_walks(**options)
 
 
-def test_split_trajs_gives_padded_episodes(load):
-    data = load(extras=True, split_trajs=True, sampler="prioritized")
+def test_split_trajs_gives_padded_episodes(load_walks):
+    data = load_walks(extras=True, split_trajs=True, sampler="prioritized")
     rows = data[:]
     assert rows.shape == (9, 9)
     assert rows["mask"].sum(1).tolist() == EPISODES
@@ -148,9 +143,9 @@ def test_split_trajs_gives_padded_episodes(load):
     assert data.priorities()[batch["index"][0, 0]] == pytest.approx(5)
 
 
-def test_statistics_leave_out_blank_observations(load, monkeypatch):
+def test_statistics_leave_out_blank_observations(load_walks, monkeypatch):
     monkeypatch.setattr("replaystore_datasets._rows._BLOCK_BYTES", 56)
-    data = load(final=False, extras=True)
+    data = load_walks(final=False, extras=True)
     rows, every = data[:], data.storage.statistics()
     valid = rows["next"][rows["next", "valid"][:, 0]]
     for name, values in {
@@ -166,52 +161,6 @@ def test_statistics_leave_out_blank_observations(load, monkeypatch):
     for key in ("task", "next", "missing"):
         with pytest.raises(rs.SchemaError, match=key):
             data.storage.statistics(key)
-
-
-def test_reward_to_go_makes_a_cached_dataset(load):
-    data = load(extras=True, preprocess={"type": "reward_to_go", "gamma": 0.5})
-    expected = [2 - 0.5**left for length in EPISODES for left in reversed(range(length))]
-    assert data[:]["reward_to_go"].flatten().tolist() == expected
-    assert_true(data[:])
-    assert data.storage._steps.images == {"camera", "next/camera"}
-    again = load(extras=True, preprocess=RewardToGo(gamma=0.5))
-    assert again.storage.folder == data.storage.folder
-    assert load(preprocess="reward_to_go")[0]["reward_to_go"] == 4
-    assert load(preprocess="reward_to_go", scale=2)[0]["reward_to_go"] == 8
-    assert "reward_to_go" not in load(extras=True)[:]
-
-
-def test_a_function_runs_every_time_and_may_drop_episodes(load, tmp_path):
-    def longer_than(least):
-        return lambda episode: episode if len(episode) > least else episode[:0]
-
-    first, second = (load(preprocess=longer_than(least)) for least in (7, 8))
-    first.save(tmp_path / "run")
-    assert [len(rs.load(tmp_path / "run")), len(second)] == [17, 9]
-    with pytest.raises(rs.SchemaError, match="last row is not done"):
-        load(preprocess=lambda episode: episode[:-1])
-
-
-def test_a_sources_transforms_need_no_cache_and_no_passing_again(load, tmp_path):
-    plain, data = load(extras=True), load(extras=True, floats=True)
-    assert plain.storage.folder == data.storage.folder
-    data.save(tmp_path / "run")
-    batch = rs.load(tmp_path / "run").sample(3)
-    expected = plain[batch["index"]]["next", "pixels"].permute(0, 3, 1, 2) / 255
-    assert torch.equal(batch["next", "pixels"], expected)
-    assert set(data.sample(3, keys=["action"]).keys()) == {"action", "index"}
-
-
-def test_images_resize_in_either_layout():
-    board = torch.tensor([[0, 200], [200, 0]], dtype=torch.uint8).repeat(4, 6)
-    batch = {"pixels": board[None, None, :, :, None].expand(2, 5, 8, 12, 3)}
-    small = Resize((1, 1), channels_last=True)(dict(batch))["pixels"]
-    assert (small.shape, small.dtype, small.unique().tolist()) == (
-        (2, 5, 1, 1, 3),
-        torch.uint8,
-        [100],
-    )
-    assert Resize(4)(ToFloatImages()(batch))["pixels"].shape == (2, 5, 3, 4, 4)
 
 
 def test_records_may_be_ragged_and_images_may_differ_in_size(tmp_path):
@@ -239,14 +188,11 @@ def test_records_may_be_ragged_and_images_may_differ_in_size(tmp_path):
         data.storage.verify()
 
 
-def test_other_processes_read_the_same_cache(load, tmp_path):
-    data = load(batch_size=4, sampler="without_replacement", preprocess=lambda rows: rows)
+def test_workers_read_the_same_cache(load_walks):
+    data = load_walks(batch_size=4, sampler="without_replacement", preprocess=lambda rows: rows)
     loader = DataLoader(data, batch_size=None, num_workers=2, collate_fn=actions)
     assert sorted(n for batch in loader for n in batch) == STEPS
     assert len(pickle.dumps(data)) < 5000
-    (tmp_path / "sent").write_bytes(pickle.dumps(data))
-    code = "import pickle, sys, walks; print(len(pickle.load(open(sys.argv[1], 'rb'))[:]))"
-    assert run_python(code, tmp_path / "sent").stdout == "45\n"
 
 
 def test_the_command_lists_downloads_and_describes(tmp_path, capsys):
@@ -262,3 +208,24 @@ def test_the_command_lists_downloads_and_describes(tmp_path, capsys):
     assert json.loads(run("download", *where, "--json"))["steps"] == 5
     assert "next/reward" in run("info", *where)
     assert "short" in run("verify", *where)
+
+
+def test_statistics_leave_out_blanks_without_the_root_key(load_walks):
+    key = ("next", "observation")
+    whole, part = (
+        load_walks(final=False, keys=keys).storage.statistics(key) for keys in (None, [key])
+    )
+    assert torch.equal(whole.mean, part.mean)
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="it counts Linux's descriptors")
+def test_closing_frees_the_files(load_walks, cache):
+    def held():
+        links = (os.path.realpath(entry) for entry in os.scandir("/proc/self/fd"))
+        return sum(link.startswith(str(cache)) for link in links)
+
+    for streaming in (False, True):
+        with load_walks(streaming=streaming, extras=True) as data:
+            data.sample(2)
+            assert held()
+        assert (held(), data.storage.metadata.source) == (0, "walks")

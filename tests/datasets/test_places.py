@@ -14,7 +14,8 @@ import pytest
 
 import replaystore as rs
 from replaystore_datasets import Place
-from replaystore_datasets._downloads import local_path, without_secrets
+from replaystore_datasets._places import mirrored
+from replaystore_datasets._urls import local_path, without_secrets
 
 FILES = {
     "a b/$store$_action (1).gz": b"action",
@@ -61,7 +62,7 @@ def place(request, hub, folder):
         case "hub":
             return Place(hub.publish("owner/name", folder))
         case "endpoint":
-            return Place.mirrored(hub.publish("owner/name", folder), hub.url + "/", {})
+            return mirrored(hub.publish("owner/name", folder), hub.url + "/", {})
 
 
 def check_tree(place):
@@ -143,7 +144,7 @@ def test_the_hub_is_listed_by_pages_with_hashes(hub, folder):
 def test_the_repository_may_be_joined_to_its_owner(hub, folder):
     hub.publish("owner/name", folder)
     hub.publish("owner/other", folder / "a b")
-    owner = Place.mirrored("hf://datasets/owner", hub.url, {})
+    owner = mirrored("hf://datasets/owner", hub.url, {})
     file = (owner / "name/parts").files()["2.bin"]
     assert file.url == f"{hub.url}/datasets/owner/name/resolve/main/parts/2.bin"
     assert Place(file.url).file() == file
@@ -154,9 +155,9 @@ def test_the_repository_may_be_joined_to_its_owner(hub, folder):
 
 
 def test_other_mirrors_replace_the_official_url(folder):
-    assert Place.mirrored("hf://datasets/a/b@v1", str(folder), {}).url == str(folder)
-    assert Place.mirrored("gs://a/b", "http://127.0.0.1/c/", {}).url == "http://127.0.0.1/c"
-    assert Place.mirrored("gs://a/b", None, {}).url == "gs://a/b"
+    assert mirrored("hf://datasets/a/b@v1", str(folder), {}).url == str(folder)
+    assert mirrored("gs://a/b", "http://127.0.0.1/c/", {}).url == "http://127.0.0.1/c"
+    assert mirrored("gs://a/b", None, {}).url == "gs://a/b"
 
 
 @pytest.mark.parametrize(
@@ -202,9 +203,9 @@ def test_a_gated_dataset_needs_a_token_which_mirrors_get_only_on_request(hub, fo
     assert Place(url).read() == b"{}"
     mirror = hub.url.replace("127.0.0.1", "localhost")
     with pytest.raises(rs.StorageError, match="gated"):
-        Place.mirrored(url, mirror, {}).read()
+        mirrored(url, mirror, {}).read()
     assert "authorization" not in hub.log[-1].headers
-    assert Place.mirrored(url, mirror, {"token": True}).read() == b"{}"
+    assert mirrored(url, mirror, {"token": True}).read() == b"{}"
 
 
 def test_offline_mode_is_obeyed(hub, folder, monkeypatch):
@@ -252,7 +253,7 @@ def test_errors_hold_no_secrets(hub, kind):
         server = f"http://me:{password}@127.0.0.1:{deaf.getsockname()[1]}"
         place = Place(f"{server}/x.bin?sig={signature}")
         if kind == "refused hub":
-            place = Place.mirrored("hf://datasets/a/b/x.bin", server, {"token": token})
+            place = mirrored("hf://datasets/a/b/x.bin", server, {"token": token})
         elif kind != "refused":
             place = Place(f"{hub.url}/x.bin?sig={signature}")
         if kind == "redirected":  # In a circle, which aiohttp reports with the URL.

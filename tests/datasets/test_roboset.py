@@ -135,12 +135,6 @@ def test_loading_by_id(tmp_path, hub):
         rs.load_dataset("roboset", "DAPG(human)/door_v2d-v1")
 
 
-def assert_refused(path, cause, cache):
-    with pytest.raises(rs.CorruptionError, match=f"bad.h5.*{cause}"):
-        rs.load_dataset("roboset", path=path)
-    assert not [p for p in cache.rglob("*") if p.is_file() and p.stat().st_size]
-
-
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -151,14 +145,14 @@ def assert_refused(path, cause, cache):
         (dict.fromkeys(trial(0).keys() - {"actions", "time"}), "lacks both"),
     ],
 )
-def test_wrong_contents(tmp_path, cache, change, cause):
+def test_wrong_contents(tmp_path, refused, change, cause):
     path = write(tmp_path / "bad.h5", {"Trial0": trial(0), "Trial1": trial(1) | change})
-    assert_refused(path, cause, cache)
+    refused("roboset", path, f"bad.h5.*{cause}")
 
 
 @pytest.mark.parametrize(("trials", "cause"), [({}, "no trials"), ({"": trial(0)}, "no RoboHive")])
-def test_other_hdf5_files(tmp_path, cache, trials, cause):
-    assert_refused(write(tmp_path / "bad.h5", trials), cause, cache)
+def test_other_hdf5_files(tmp_path, refused, trials, cause):
+    refused("roboset", write(tmp_path / "bad.h5", trials), f"bad.h5.*{cause}")
 
 
 @pytest.mark.parametrize(
@@ -166,11 +160,9 @@ def test_other_hdf5_files(tmp_path, cache, trials, cause):
     [
         (None, "truncated"),
         (b"PK\3\4", "signature"),
-        (b"version https://git-lfs.github.com/spec/v1\noid", "LFS"),
-        (b"<html><body>", "HTML"),
     ],
 )
-def test_damaged_files(tmp_path, cache, raw, cause):
+def test_damaged_files(tmp_path, refused, raw, cause):
     path = write(tmp_path / "bad.h5", {"Trial0": trial(0)})
     path.write_bytes(raw or path.read_bytes()[:-100])
-    assert_refused(path, cause, cache)
+    refused("roboset", path, f"bad.h5.*{cause}")

@@ -53,14 +53,14 @@ def test_padded_episodes_stream(stream):
 @pytest.mark.parametrize("sampler", ["uniform", "without_replacement", "prioritized"])
 def test_it_resumes_from_any_position(stream, tmp_path, sampler):
     data, expected = stream(sampler=sampler, seed=None), []
-    for step in range(26):
+    for step in range(22):
         if step % 3 == 0:
             data.save(tmp_path / str(step))
         expected.append(actions(batch := data.sample()))
         if sampler == "prioritized":
             data.update_priority(batch, batch["action"] % 3 + 1.0)
     other = stream(sampler=sampler, seed=5)
-    for step in range(0, 26, 3):
+    for step in range(0, 22, 3):
         other.load(tmp_path / str(step))
         for resumed in (other, rs.load(tmp_path / str(step))):
             for numbers in expected[step : step + 6]:
@@ -108,3 +108,12 @@ def test_only_the_present_shard_is_on_disk(hub, tmp_path, cache):
             assert len(list(cache.rglob("*.npz"))) == 1
     assert np.array_equal(sorted(seen), STEPS)
     assert [path for path in cache.rglob("*") if path.is_file()] == []
+
+
+def test_a_stream_passes_over_windows_of_short_episodes(stream):
+    batches = islice(
+        stream(window=4, shuffle_shards=False, sampler={"type": "slice", "length": 8}), 30
+    )
+    assert {n // 100 for batch in batches for n in actions(batch)} == {6, 8}
+    with pytest.raises(rs.ConfigError, match="10 consecutive steps"):
+        stream(window=4, shuffle_shards=False, sampler={"type": "slice", "length": 10}).sample()

@@ -193,28 +193,19 @@ def test_a_folder_needs_files_of_one_kind(tmp_path):
         rs.load_dataset("vd4rl", path=tmp_path)
 
 
-def assert_refused(path, cause, cache):
-    with pytest.raises(rs.CorruptionError, match=cause) as error:
-        rs.load_dataset("vd4rl", path=path)
-    assert path.name in str(error.value)
-    assert not [p for p in cache.rglob("*") if p.is_file() and p.stat().st_size]
-
-
 @pytest.mark.parametrize("form", ["npz", "hdf5"])
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
         (lambda raw: raw[: len(raw) // 2], "not a zip file|truncated"),
         (lambda raw: b"plain text", "not a zip file|signature"),
-        (lambda raw: b"version https://git-lfs.github.com/spec/v1\n", "LFS"),
-        (lambda raw: b"<!DOCTYPE html><html>", "HTML"),
     ],
 )
-def test_damaged_files(tmp_path, cache, form, spoil, cause):
+def test_damaged_files(tmp_path, refused, form, spoil, cause):
     write_hdf5(write_npz(tmp_path, [episode(0)]) / "data.hdf5", flat([episode(0)]))
     (path,) = tmp_path.glob(f"*.{form}")
     path.write_bytes(spoil(path.read_bytes()))
-    assert_refused(path, cause, cache)
+    assert path.name in refused("vd4rl", path, cause)
 
 
 @pytest.mark.parametrize(
@@ -232,8 +223,9 @@ def test_damaged_files(tmp_path, cache, form, spoil, cause):
         ("hdf5", {"discount": np.zeros(6)}, "after a terminal"),
     ],
 )
-def test_wrong_contents(tmp_path, cache, form, change, cause):
+def test_wrong_contents(tmp_path, refused, form, change, cause):
     columns = (episode(0) if form == "npz" else flat([episode(0)])) | change
     columns = {key: column for key, column in columns.items() if column is not None}
     write_npz(tmp_path, [columns]) if form == "npz" else write_hdf5(tmp_path / "a.hdf5", columns)
-    assert_refused(next(tmp_path.glob(f"*.{form}")), cause, cache)
+    (path,) = tmp_path.glob(f"*.{form}")
+    assert path.name in refused("vd4rl", path, cause)

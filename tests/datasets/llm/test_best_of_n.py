@@ -2,23 +2,11 @@ import runpy
 import sys
 from pathlib import Path
 
-import pytest
-import torch
-
 import replaystore as rs
 
 SCRIPT = Path(__file__).parents[3] / "examples" / "best_of_n.py"
 
 
-@pytest.fixture
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
-@pytest.mark.usefixtures("one_thread")
 def test_a_resumed_run_keeps_the_best_answers(gpt2_folder, tmp_path, monkeypatch, capsys):
     example = runpy.run_path(str(SCRIPT))
     names, generate, given = example["main"].__globals__, example["generate"], []

@@ -1,7 +1,6 @@
 import copy
 
 import pytest
-from transformers import AutoTokenizer
 
 import replaystore as rs
 from replaystore_llm import ContentBase, History, _templates, add_chat_template
@@ -47,16 +46,6 @@ LAYOUTS = {
     + "{% endmacro %}"
     + loop(f"U:\n{TEXT}\n", "{{ turn(m) }}"),
 }
-
-
-@pytest.fixture(scope="module")
-def smol(chat_folder):
-    return AutoTokenizer.from_pretrained(chat_folder)
-
-
-@pytest.fixture(scope="module")
-def gpt2(gpt2_folder):
-    return AutoTokenizer.from_pretrained(gpt2_folder)
 
 
 @pytest.fixture(autouse=True)

@@ -133,14 +133,16 @@ def test_padded_slices_hold_empty_conversations():
     assert buffer.sample(1)["history"].to_chats() == [[*CHATS, [], []]]
 
 
-def test_checkpoints_load_in_a_new_process(tmp_path):
+def test_checkpoints_and_a_pickled_dataset_load_in_a_new_process(tmp_path, load_walks):
+    """One test for both, since a new process takes seconds."""
+    (tmp_path / "sent").write_bytes(pickle.dumps(load_walks(preprocess=lambda rows: rows)))
     for storage in STORAGES:
         for keyed in (False, True):
             (folder := tmp_path / f"{storage}-{keyed}").mkdir()
             with filled(storage, keyed, folder) as buffer:
                 buffer.save(folder / "saved")
     code = """
-        import pathlib, sys
+        import pathlib, pickle, sys, walks
         import replaystore as rs
         from replaystore_llm import History
 
@@ -148,8 +150,9 @@ def test_checkpoints_load_in_a_new_process(tmp_path):
             with rs.load(folder) as buffer:
                 rows = buffer[:]
             print(ascii((rows if isinstance(rows, History) else rows["history"]).to_chats()))
+        print(len(pickle.loads(pathlib.Path(sys.argv[1], "sent").read_bytes())[:]))
     """
-    assert run_python(code, tmp_path).stdout.splitlines() == [ascii(CHATS * 3)] * 10
+    assert run_python(code, tmp_path).stdout.splitlines() == [ascii(CHATS * 3)] * 10 + ["45"]
 
 
 def test_a_stack_of_messages_is_not_split_into_conversations():

@@ -85,7 +85,7 @@ def test_every_file_gives_the_same_rows(tmp_path, name):
         ({"prompt": "a", "completion": "b"}, {"kind": "prompt"}, {"prompt": "a"}),
         (
             {"Q": "a", "text": "b", "chosen": "c", "rejected": "d"},
-            {"columns": {"prompt": "q", "completion": "text"}},
+            {"rename": {"q": "prompt", "text": "completion"}},
             {"prompt": "a", "completion": "b"},
         ),
         (
@@ -158,8 +158,8 @@ def test_real_files(samples):
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1: .* surrogate"),
         ("a.jsonl", [{"prompt": "", "completions": ["a"], "labels": [1, 1]}], "2 labels"),
         ("a.jsonl", [{"prompt": "a"}, *PAIRS], "line 2: this is completion data, after prompt"),
-        ("a.jsonl", [{"question": "a"}], "columns="),
-        ("a.jsonl", [{"prompt": "a", "chosen": "b", "rejectd": "c"}], "columns="),
+        ("a.jsonl", [{"question": "a"}], "rename="),
+        ("a.jsonl", [{"prompt": "a", "chosen": "b", "rejectd": "c"}], "rename="),
         ("a.jsonl", '{"text": "a"}\n{"text": "é"}'.encode("cp1252"), "line 2: .*UTF-8"),
         ("a.csv", "prompt,completion,label\na,b,maybe\n", "line 2: 'label' should be true"),
         ("a.parquet", FILES["a.parquet"][:-20], "(?i)parquet"),
@@ -180,7 +180,8 @@ def test_bad_files_are_named_and_leave_no_cache(tmp_path, cache, name, content, 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"columns": {"prompt": "question"}}, "no column 'question'"),
+        ({"rename": {"question": "prompt"}}, "no column 'question'"),
+        ({"rename": {"prompt": "text", "completion": "text"}}, "two columns one name"),
         ({"keep": "score"}, "no column 'score'"),
         ({"keep": "prompt"}, "already use"),
         ({"max_length": 5}, "needs tokenizer="),
@@ -215,12 +216,32 @@ def test_bad_options(tmp_path, options, message):
         (["my_val.jsonl"], ["my_train.jsonl", "interval.jsonl"], {"split": "validation"}),
         (["contest.jsonl"], ["test.jsonl", "dataset_infos.json", "README.md"], {}),
         (["main/train.jsonl"], ["main/test.jsonl", "other/train.jsonl"], {"files": "main/*"}),
+        (["train1.jsonl", "train10.jsonl", "train9.jsonl"], ["test1.jsonl"], {}),
+        (["more.jsonl", "train.jsonl"], ["other.jsonl"], {"files": ["more.*", "train.*"]}),
     ],
 )
 def test_splits(tmp_path, wanted, others, options):
     for name in wanted + others:
         write(tmp_path / name, [{"text": name}])
     assert [row["text"] for row in rows(path=tmp_path, **options)] == wanted
+
+
+@pytest.mark.parametrize(
+    "numbers", [["00000-of-00002"], ["00000-of-00001", "00000-of-00002", "00001-of-00002"]]
+)
+def test_numbered_files_must_be_one_whole_series(tmp_path, numbers):
+    for number in numbers:
+        write(tmp_path / f"data/train-{number}.jsonl", PAIRS)
+    with pytest.raises(rs.ConfigError, match=r"of data/train, but their names count.*files="):
+        rows(path=tmp_path)
+    assert rows(path=tmp_path, files="*-00000-of-00002*") == PAIRS
+
+
+def test_an_id_is_looked_for_inside_a_mirror(tmp_path):
+    write(tmp_path / "me/pairs/train.jsonl", PAIRS)
+    assert rows("me/pairs", mirror=tmp_path) == PAIRS
+    with pytest.raises(rs.DatasetNotFoundError, match="me/other"):
+        rows("me/other", mirror=tmp_path)
 
 
 def test_subsets_are_not_merged_unasked(tmp_path):

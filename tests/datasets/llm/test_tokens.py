@@ -1,44 +1,16 @@
-"""The `llm` source with a tokenizer, and TorchRL's loaders over it."""
+"""The `llm` source with a tokenizer."""
 
-import json
 import pickle
 from functools import partial
 
 import pytest
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
-from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
+from transformers import ByT5Tokenizer
 
 import replaystore as rs
 import replaystore_llm as llm
 
-PAIRS = [
-    {"prompt": "a b c ", "completion": "d e"},
-    {"prompt": "a ", "completion": "f"},
-    {"prompt": "<s> b ", "completion": "c </s>"},
-]
-BOS, EOS, A, B, C, D, E, F = range(8)
-X = -100
-
-
-def small(words="a b c d e f"):
-    """It adds BOS, and has no padding token."""
-    vocabulary = {word: n for n, word in enumerate(["<s>", "</s>", *words.split()])}
-    backend = Tokenizer(models.WordLevel(vocabulary, "a"))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
-
-
-@pytest.fixture
-def saved(tmp_path):
-    def save(records, name="data.jsonl"):
-        path, text = tmp_path / name, "\n".join(map(json.dumps, records))
-        if not path.exists() or path.read_text() != text:
-            path.write_text(text)
-        return path
-
-    return save
+from .small_tokenizer import BOS, EOS, PAIRS, A, B, C, D, E, F, X, small
 
 
 @pytest.fixture
@@ -120,16 +92,13 @@ def test_other_kinds(load):
     assert batch["step_labels"].tolist() == [[X, X, X, 1, X, 0]]
 
 
-def test_a_token_across_the_end_of_the_prompt_is_the_completions(load, gpt2_folder):
+def test_a_token_across_the_end_of_the_prompt_is_the_completions(load, gpt2):
     records = [{"prompt": "TL;DR: ", "label": "hello 東京"}, {"prompt": "A\n\n", "label": "B"}]
-    data, tokenizer = (
-        load(records, tokenizer=gpt2_folder),
-        AutoTokenizer.from_pretrained(gpt2_folder),
-    )
+    data = load(records, tokenizer=gpt2)
     batch = whole(data)
     assert data[0]["tokens"].dtype == torch.uint16
-    assert batch["input_ids"][0].tolist() == tokenizer.encode("TL;DR: hello 東京<|endoftext|>")
-    texts = [labelled(tokenizer, row) for row in batch["labels"]]
+    assert batch["input_ids"][0].tolist() == gpt2.encode("TL;DR: hello 東京<|endoftext|>")
+    texts = [labelled(gpt2, row) for row in batch["labels"]]
     assert texts == [" hello 東京<|endoftext|>", "B<|endoftext|>"]
 
 
@@ -138,21 +107,20 @@ def test_a_tokenizer_without_offsets(load):
     assert batch["labels"].tolist() == [[X, X, ord("c") + 3, 1]]
 
 
-def test_chats_label_the_assistant_alone(load, chat_folder):
-    tokenizer = AutoTokenizer.from_pretrained(chat_folder)
+def test_chats_label_the_assistant_alone(load, smol):
     roles = ["user", "assistant"] * 2
     turns = [{"role": role, "content": f"Turn {n}"} for n, role in enumerate(roles)]
     chats = [{"messages": turns}, {"messages": turns[:2]}, {"messages": turns[:1]}]
-    batch = whole(load(chats, tokenizer=tokenizer, padding_side="left"))
-    assert batch["input_ids"][0].tolist() == tokenizer.apply_chat_template(turns)["input_ids"]
-    texts = [labelled(tokenizer, row) for row in batch["labels"]]
+    batch = whole(load(chats, tokenizer=smol, padding_side="left"))
+    assert batch["input_ids"][0].tolist() == smol.apply_chat_template(turns)["input_ids"]
+    texts = [labelled(smol, row) for row in batch["labels"]]
     assert texts == ["Turn 1<|im_end|>Turn 3<|im_end|>", "Turn 1<|im_end|>", ""]
     reply = [{"prompt": turns[:3], "completion": turns[3:]}]
     for options in ({}, {"max_length": 12, "overlong": "cut_start"}):
-        batch = whole(load(reply, tokenizer=tokenizer, **options))
-        assert labelled(tokenizer, batch["labels"]) == "Turn 3<|im_end|>"
-    (ids,) = whole(load([{"prompt": turns[:1]}], tokenizer=tokenizer))["input_ids"]
-    assert tokenizer.decode(ids).endswith("<|im_start|>assistant\n")
+        batch = whole(load(reply, tokenizer=smol, **options))
+        assert labelled(smol, batch["labels"]) == "Turn 3<|im_end|>"
+    (ids,) = whole(load([{"prompt": turns[:1]}], tokenizer=smol))["input_ids"]
+    assert smol.decode(ids).endswith("<|im_start|>assistant\n")
 
 
 def test_the_cache_follows_the_tokenizers_content(load, tmp_path):
@@ -197,83 +165,6 @@ def test_checkpoints_and_pickles(load, tmp_path, by_name, streaming):
         make(tokenizer=small("b a c d e f")).load(tmp_path / "checkpoint")
 
 
-def test_recipes():
-    tokenise = llm.TensorDictTokenizer(small(), max_length=3)
-    assert tokenise({"text": "a"})["attention_mask"].tolist() == [1, 1, 0]
-    batch = tokenise({"text": ["a b c", "d"]})
-    assert (batch.shape, batch["input_ids"].tolist()) == ((2,), [[BOS, A, B], [BOS, D, EOS]])
-    prompts = llm.PromptTensorDictTokenizer(small(), max_length=4)
-    batch = prompts({"prompt": ["a b ", "a "], "label": ["c", "d"]})
-    assert batch["input_ids"].tolist() == [[BOS, A, B, C], [BOS, A, D, EOS]]
-    assert batch["prompt_rindex"].tolist() == [3, 2]
-    assert batch["valid_sample"].tolist() == [False, True]
-
-
-def test_the_loader_drops_overlong_rows_and_uses_the_tokenizer_class(saved):
-    class Factory:
-        from_pretrained = staticmethod(small)
-
-    make = partial(
-        llm.TokenizedDatasetLoader,
-        "valid",
-        5,
-        saved(PAIRS, "valid.jsonl"),
-        llm.PromptTensorDictTokenizer,
-        from_disk=True,
-        tokenizer_class=Factory,
-        tokenizer_model_name="b a c d e f",
-    )
-    cached = make().load()
-    assert cached["input_ids"].tolist() == [[BOS, B, F, EOS, EOS], [BOS, A, C, EOS, EOS]]
-    hooked = make(pre_tokenization_hook=lambda records: records[::-1]).load()
-    assert (hooked[torch.tensor([1, 0])] == cached).all()
-    assert len(make(valid_size=1).load()) == 1
-
-
-def test_prompt_data(saved):
-    data = llm.PromptData.from_dataset("train", saved(PAIRS), 5, from_disk=True, tokenizer=small())
-    assert data.labels[0].tolist() == [X, X, F, EOS, X]
-    prompts = data.mask_label()
-    assert prompts.input_ids.tolist() == [[BOS, A, EOS, EOS, EOS], [BOS, B, EOS, EOS, EOS]]
-    assert prompts[0].attention_mask.tolist() == [1, 1, 0, 0, 0]
-    assert data.logits is None
-
-
-def test_get_dataloader(saved):
-    class Own(llm.PromptData):
-        @classmethod
-        def from_dataset(cls, **options):
-            return llm.PromptData.from_dataset(**options)[1:]
-
-    get = partial(llm.get_dataloader, device="cpu", from_disk=True, tokenizer=small(), seed=0)
-    endless = get(2, 8, llm.PromptData, dataset_name=saved(PAIRS), prefetch=1)
-    assert [next(endless).input_ids.shape for _ in range(3)] == [(2, 8)] * 3
-    (batch,) = get(2, 8, Own, dataset_name=saved(PAIRS), infinite=False)
-    assert batch.prompt_rindex.tolist() == [2, 2]
-    with pytest.raises(rs.ConfigError, match="only 3 rows"):
-        get(4, 8, llm.PromptData, dataset_name=saved(PAIRS))
-    answers = [("b b b b b", "c c c c c"), ("b b b b b", "b b b b b"), ("b b b b b", "c")]
-    pairs = saved([{"prompt": "a", "chosen": x, "rejected": y} for x, y in answers])
-    (batch,) = get(1, 9, llm.PairwiseDataset, dataset_name=pairs, infinite=False)
-    assert isinstance(batch.chosen_data, llm.RewardData)
-    assert batch.rejected_data.input_ids.tolist() == [[BOS, A, *[C] * 5, EOS, EOS]]
-    batch.chosen_data.end_scores = torch.ones(1)
-    assert batch[0].chosen_data.end_scores == 1
-
-
-@pytest.mark.parametrize("size", [2, 20])
-def test_small_and_large_batches_hold_the_stored_rows(saved, size):
-    options = {"dataset_name": saved(PAIRS * 7), "from_disk": True, "tokenizer": small()}
-    stored = llm.PromptData.from_dataset("train", max_length=8, **options)
-    batch = next(llm.get_dataloader(size, 8, llm.PromptData, "cpu", seed=0, **options))
-    assert all(any((row == other).all() for other in stored[:3]) for row in batch)
-
-
-def test_a_used_up_iterator_does_not_spin():
-    with pytest.raises(rs.ConfigError, match="nothing to repeat"):
-        list(llm.create_infinite_iterator(iter([1])))
-
-
 def test_cutting_the_start_of_a_pair_leaves_both_answers(load):
     pair = [{"prompt": "a b ", "chosen": "c d c d c d c d", "rejected": "e"}]
     batch = whole(load(pair, max_length=4, overlong="cut_start"))
@@ -281,11 +172,10 @@ def test_cutting_the_start_of_a_pair_leaves_both_answers(load):
     assert batch["rejected", "labels"].tolist() == [[X, X, E, EOS]]
 
 
-def test_a_prompt_that_starts_the_reply_is_left_open(load, chat_folder):
-    tokenizer = AutoTokenizer.from_pretrained(chat_folder)
+def test_a_prompt_that_starts_the_reply_is_left_open(load, smol):
     turns = [{"role": "user", "content": "Well?"}, {"role": "assistant", "content": "It is"}]
-    (ids,) = whole(load([{"prompt": turns}], tokenizer=tokenizer))["input_ids"]
-    assert tokenizer.decode(ids).endswith("assistant\nIt is")
+    (ids,) = whole(load([{"prompt": turns}], tokenizer=smol))["input_ids"]
+    assert smol.decode(ids).endswith("assistant\nIt is")
 
 
 def test_text_under_another_key_is_not_lost(load):

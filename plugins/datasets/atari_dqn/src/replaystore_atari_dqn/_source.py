@@ -91,6 +91,8 @@ class AtariDqn(Source):
         try:
             listing = place.files("*_ckpt.*.gz")
         except rs.StorageError as error:
+            if "://" not in place.url:  # Searching by name would pass over a broken link.
+                raise
             failure = str(error)
         found = {(m[1] or "", int(m[2])) for name in listing if (m := _FILE.fullmatch(name))}
         if place.name in listing:

@@ -11,29 +11,26 @@ import replaystore as rs
 if TYPE_CHECKING:
     from replaystore_datasets._archives import load_pickle, tar_members
     from replaystore_datasets._csv import match_column, open_csv
-    from replaystore_datasets._episodes import make_episode
+    from replaystore_datasets._episodes import make_episode, nest_keys
+    from replaystore_datasets._hdf5 import hdf5_arrays
     from replaystore_datasets._images import EncodedImage
-    from replaystore_datasets._metadata import Metadata
     from replaystore_datasets._places import Place
-    from replaystore_datasets._preprocessing import RewardToGo
     from replaystore_datasets._reading import reading
     from replaystore_datasets._source import Source
-    from replaystore_datasets._statistics import Statistics
     from replaystore_datasets._text import open_text
     from replaystore_datasets._transforms import Resize, ToFloatImages
 
 __all__ = [
     "EncodedImage",
-    "Metadata",
     "Place",
     "Resize",
-    "RewardToGo",
     "Source",
-    "Statistics",
     "ToFloatImages",
+    "hdf5_arrays",
     "load_pickle",
     "make_episode",
     "match_column",
+    "nest_keys",
     "open_csv",
     "open_text",
     "reading",
@@ -43,14 +40,12 @@ __all__ = [
 _HOMES = {
     "_archives": ["load_pickle", "tar_members"],
     "_csv": ["match_column", "open_csv"],
-    "_episodes": ["make_episode"],
+    "_episodes": ["make_episode", "nest_keys"],
+    "_hdf5": ["hdf5_arrays"],
     "_images": ["EncodedImage"],
-    "_metadata": ["Metadata"],
     "_places": ["Place"],
-    "_preprocessing": ["RewardToGo"],
     "_reading": ["reading"],
     "_source": ["Source"],
-    "_statistics": ["Statistics"],
     "_text": ["open_text"],
     "_transforms": ["Resize", "ToFloatImages"],
 }

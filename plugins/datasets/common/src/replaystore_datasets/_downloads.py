@@ -25,9 +25,7 @@ from replaystore_datasets._places import store_at
 from replaystore_datasets._retries import StoppedError
 from replaystore_datasets._store import Store
 from replaystore_datasets._transfer import Transfer
-from replaystore_datasets._urls import base_name, is_web, local_path, split, without_secrets
-
-__all__ = ["Downloads", "local_path", "without_secrets"]
+from replaystore_datasets._urls import base_name, is_web, local_path, split
 
 _THREADS = 4
 _FILES_AHEAD = 8

@@ -51,6 +51,21 @@ def make_episode(
     return _each(states, lambda x: x[:count]) | dict(steps) | root | {"next": following}
 
 
+def nest_keys(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested dicts from "/"-joined names. Raises ValueError if a column is also a group."""
+    tree: dict[str, Any] = {}
+    for name, column in columns.items():
+        *parents, leaf = name.split("/")
+        branch = tree
+        for parent in parents:
+            if isinstance(branch, dict):
+                branch = branch.setdefault(parent, {})
+        if not isinstance(branch, dict) or leaf in branch:
+            raise ValueError(f"the field {name!r} clashes with another")
+        branch[leaf] = column
+    return tree
+
+
 def _each(tree: Mapping[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
     return {
         key: _each(value, change) if isinstance(value, Mapping) else change(value)

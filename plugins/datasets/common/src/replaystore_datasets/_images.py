@@ -35,7 +35,8 @@ class EncodedImage(bytes):
                 raise ValueError("a 16-bit PNG with several channels cannot be decoded exactly")
             return rs.Field(dtype=dtype, shape=(image.height, image.width, channels))
 
-    def decode(self) -> NDArray[Any]:  # type: ignore[override]
+    def pixels(self) -> NDArray[Any]:
+        """The decoded image, as [H, W, C]."""
         with self._open() as image:
             mode = _MODES.get(image.mode, _COLOUR)[0]
             pixels = np.asarray(image if image.mode == mode else image.convert(mode))

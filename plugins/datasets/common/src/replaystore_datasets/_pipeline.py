@@ -10,12 +10,13 @@ from typing import Any
 import replaystore as rs
 from replaystore_datasets._cache import Current, Entry, digest
 from replaystore_datasets._converting import Batch, Converter
-from replaystore_datasets._downloads import Downloads, local_path
+from replaystore_datasets._downloads import Downloads
 from replaystore_datasets._identity import code_key
 from replaystore_datasets._preprocessing import run_step, step_key
 from replaystore_datasets._request import Request
 from replaystore_datasets._rows import CachedRows
 from replaystore_datasets._shards import Choice, ShardReader
+from replaystore_datasets._urls import local_path
 from replaystore_datasets._writing import RowWriter
 
 

@@ -35,14 +35,6 @@ class Place:
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None = None) -> None:
         self.url, self._options = _urls.normalised(url), dict(storage_options or {})
 
-    @classmethod
-    def mirrored(cls, url: str, mirror: str | None, storage_options: Mapping[str, Any]) -> Self:
-        """A web server that mirrors the Hub is an endpoint. Any other mirror replaces the URL."""
-        official, copy = cls(url, storage_options), cls(mirror or url, storage_options)
-        if official.url.startswith("hf://") and _urls.is_web(copy.url):
-            return cls(url, {**storage_options, "endpoint": copy.url})
-        return copy
-
     def __truediv__(self, relative: str) -> Self:
         """A place inside this one. Metadata may have supplied the name, so it cannot lead out."""
         parts = relative.replace("\\", "/").split("/")
@@ -109,3 +101,11 @@ class Place:
         content = retrying(attempt)
         refuse_stand_in(content, self)
         return content
+
+
+def mirrored(url: str, mirror: str | None, storage_options: Mapping[str, Any]) -> Place:
+    """A web server that mirrors the Hub is an endpoint. Any other mirror replaces the URL."""
+    official, copy = Place(url, storage_options), Place(mirror or url, storage_options)
+    if official.url.startswith("hf://") and _urls.is_web(copy.url):
+        return Place(url, {**storage_options, "endpoint": copy.url})
+    return copy

@@ -72,7 +72,8 @@ def step_key(step: Any) -> tuple[bool, Any]:
     name = getattr(step, "__qualname__", f"{type(step).__module__}.{type(step).__qualname__}")
     if isinstance(step, rs.Component) and not hidden_state(step):
         try:
-            return True, [name, getattr(step, "version", 1), step.options.model_dump(mode="json")]
+            version = getattr(step, "cache_version", 1)
+            return True, [name, version, step.options.model_dump(mode="json")]
         except ValueError:
             pass  # An option is not JSON.
     return False, name

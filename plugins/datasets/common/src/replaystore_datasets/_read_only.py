@@ -27,6 +27,13 @@ class ReadOnlyStorage(rs.BaseStorage):
     def read(self, slots: NDArray[Any], keys: Sequence[str]) -> rs.Columns:
         return self._shown.read(slots, keys)
 
+    def _check_same_view(self, reference: dict[str, Any], streams: bool) -> None:
+        saved = "position" in reference, reference["split_trajs"]
+        if saved != (streams, self.options.split_trajs):
+            raise rs.ConfigError(
+                "The checkpoint was saved with another streaming= or split_trajs=."
+            )
+
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise rs.ReadOnlyError("A dataset is read-only. Copy its rows into another buffer.")
 

@@ -12,9 +12,9 @@ import replaystore as rs
 from replaystore.formats import build, describe
 from replaystore_datasets._cache import default_root
 from replaystore_datasets._converting import Converter
-from replaystore_datasets._downloads import local_path, without_secrets
 from replaystore_datasets._identity import state_key
 from replaystore_datasets._preprocessing import build_steps, recorded_steps
+from replaystore_datasets._urls import local_path, without_secrets
 
 _PLACES = ("path", "mirror")
 
@@ -104,7 +104,7 @@ class Request:
         chosen = {"keys", "episodes", "overrides"}
         common = self.options.model_dump(mode="json", include=chosen, exclude_defaults=True)
         state = state_key(self.source)
-        return [self.name, getattr(self.source, "version", 1), own, common, *state]
+        return [self.name, getattr(self.source, "cache_version", 1), own, common, *state]
 
     @property
     def label(self) -> str:

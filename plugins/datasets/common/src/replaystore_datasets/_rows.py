@@ -108,7 +108,7 @@ class CachedRows:
             column = field.empty(len(stored))
             for row, blob in enumerate(stored):
                 if blob:
-                    column[row] = EncodedImage(blob).decode()
+                    column[row] = EncodedImage(blob).pixels()
                 elif field.kind == "ragged":
                     column[row] = np.zeros([size or 0 for size in field.shape], field.dtype)
             return column

@@ -8,8 +8,8 @@ import numpy as np
 
 import replaystore as rs
 from replaystore_datasets._converting import Batch, Converter
-from replaystore_datasets._downloads import without_secrets
 from replaystore_datasets._reading import check_file, reading
+from replaystore_datasets._urls import without_secrets
 
 
 class Choice:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar
 import pydantic
 
 import replaystore as rs
-from replaystore_datasets._places import Place
+from replaystore_datasets._places import Place, mirrored
 
 
 def _absolute(place: Any) -> Any:
@@ -44,7 +44,9 @@ class Source(rs.Component, ABC):
             return mirror
 
     #: Raise it when the same files come to give other rows, so that caches are made anew.
-    version: ClassVar[int] = 1
+    cache_version: ClassVar[int] = 1
+    #: Whether `shards` looks for an id inside `path`. Otherwise the two cannot be given together.
+    finds_ids_in_path: ClassVar[bool] = False
     #: Options that only `transforms` reads, which therefore need no cache of their own.
     sampling_options: ClassVar[frozenset[str]] = frozenset()
     #: The data's licence. It is recorded once the episodes are read, as `details` is.
@@ -52,6 +54,11 @@ class Source(rs.Component, ABC):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
+        if self.options.dataset_id and self.options.path and not self.finds_ids_in_path:
+            raise rs.ConfigError(
+                f"Pass {type(self).__name__} a dataset_id or a path, not both. A path is loaded "
+                "whole, and a folder to look for the id in is a mirror."
+            )
         #: JSON facts for the dataset's metadata.
         self.details: dict[str, Any] = {}
 
@@ -80,15 +87,19 @@ class Source(rs.Component, ABC):
 
     @property
     def dataset_id(self) -> str:
+        """The user's id. Raises ConfigError if there is none."""
         if self.options.dataset_id is None:
             raise rs.ConfigError(f"{type(self).__name__} needs a dataset_id or a path.")
         return str(self.options.dataset_id)
 
-    def unknown_id(self) -> rs.ConfigError:
+    def unknown_id(self, advice: str = "") -> rs.ConfigError:
         """The error to raise for an id that does not exist, with the nearest that do."""
-        nearest = difflib.get_close_matches(self.dataset_id, self.dataset_ids(), cutoff=0)
-        hint = f" The nearest are {', '.join(nearest)}." if nearest else ""
-        return rs.ConfigError(f"{type(self).__name__} has no dataset {self.dataset_id!r}.{hint}")
+        name, known = self.dataset_id, self.dataset_ids()
+        nearest = [other for other in known if name.lower() in other.lower() and other != name]
+        nearest = nearest[:3] or difflib.get_close_matches(name, set(known) - {name}, cutoff=0.5)
+        hint = f"The nearest are {', '.join(nearest)}." if nearest else ""
+        parts = f"{type(self).__name__} has no dataset {name!r}.", hint, advice
+        return rs.ConfigError(" ".join(filter(None, parts)))
 
     @property
     def given(self) -> Place | None:
@@ -98,4 +109,4 @@ class Source(rs.Component, ABC):
 
     def home(self, url: str) -> Place:
         """The publisher's folder, such as "hf://datasets/owner/name", or else the user's mirror."""
-        return Place.mirrored(url, self.options.mirror, self.options.storage_options)
+        return mirrored(url, self.options.mirror, self.options.storage_options)

@@ -104,10 +104,7 @@ class DatasetStorage(ReadOnlyStorage):
 
     @contextmanager
     def follow(self, reference: dict[str, Any]) -> Iterator[None]:
-        if "position" in reference or reference["split_trajs"] != self.options.split_trajs:
-            raise rs.ConfigError(
-                "The checkpoint was saved with another streaming= or split_trajs=."
-            )
+        self._check_same_view(reference, streams=False)
         self._check_same(reference["fingerprint"])
         yield
 

@@ -97,10 +97,7 @@ class StreamStorage(ReadOnlyStorage):
 
     @contextmanager
     def follow(self, reference: dict[str, Any]) -> Iterator[None]:
-        if "position" not in reference or reference["split_trajs"] != self.options.split_trajs:
-            raise rs.ConfigError(
-                "The checkpoint was saved with another streaming= or split_trajs=."
-            )
+        self._check_same_view(reference, streams=True)
         # A function is not recorded, and the window need not show that it is missing.
         if reference.get("passes") not in (None, len(self._request.steps)):
             raise rs.ConfigError(

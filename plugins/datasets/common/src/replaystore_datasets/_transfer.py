@@ -27,9 +27,8 @@ class Transfer:
 
     def save(self, target: Path) -> None:
         expected = (self._file.sha256 or "").lower()
-        for _ in range(
-            2
-        ):  # The first try may have built on a damaged part, or met a passing fault.
+        # The first try may have built on a damaged part, or met a passing fault.
+        for _ in range(2):
             found = retrying(self._attempt, self._stop, self._held)
             if found == expected:
                 target.parent.mkdir(exist_ok=True)

@@ -1,5 +1,6 @@
 """Takes apart and puts together paths and URLs, without touching what they name."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -46,6 +47,8 @@ def normalised(url: str) -> str:
         url = f"hf://datasets/{page['repo']}{revision}{unquote(page['path'] or '')}"
     if url.startswith("file://"):
         url = str(local_path(url))
+    if local_path(url):
+        url = url.replace(os.sep, "/")  # Windows takes either, and names are split at "/".
     url = _HUB_REF.sub(r"\1refs%2F\2%2F", url)
     path, rest = split(url.partition("#")[0] if is_web(url) else url)
     return (path if path == "/" or path.endswith("://") else path.rstrip("/")) + rest

@@ -1,6 +1,7 @@
 """Cuts a stream of shards into windows of whole episodes."""
 
 import os
+import secrets
 import shutil
 import tempfile
 import weakref
@@ -84,7 +85,8 @@ class Windows:
         if self._stream is None or not self._ahead or self._ahead[0][0] != start:
             self._restart()
             self._stream = self._read_from(start)
-        folder = self._scratch / "window"
+        # A new name each time, since Windows cannot remove the files of a window that is mapped.
+        folder = self._scratch / f"window-{secrets.token_hex(8)}"
         try:
             with writing_to(self._scratch):
                 rows = self._fill(folder, self._stream)
@@ -94,7 +96,8 @@ class Windows:
             self._restart()
             raise
         finally:
-            shutil.rmtree(folder, ignore_errors=True)  # The mapped files outlast their names.
+            for old in self._scratch.glob("window-*"):
+                shutil.rmtree(old, ignore_errors=True)  # The mapped files outlast their names.
         following = self._ahead[0][0] if self._ahead else Position(epoch=start.epoch + 1)
         return Window(rows, start, following)
 

@@ -7,6 +7,8 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from replaystore_datasets import hdf5_arrays
+
 _REQUIRED = ("observations", "actions", "rewards", "terminals")
 _RENAMED = {"observations": "observation", "actions": "action", "infos": "info"}
 _TAKEN = {*_RENAMED.values(), "next", "reward", "done", "terminated", "truncated"}
@@ -41,7 +43,12 @@ class Layout:
     """A checked file. `root` and `following` hold columns by their names in a row."""
 
     def __init__(self, file: h5py.File) -> None:
-        arrays = _arrays(file)
+        arrays = {
+            name: array
+            for name, array in hdf5_arrays(file).items()
+            # That group holds pieces of the main arrays, over again.
+            if array.shape is not None and not name.startswith("virtual/")
+        }
         heads = {name.partition("/")[0] for name in arrays}
         if missing := [key for key in _REQUIRED if key not in heads]:
             raise ValueError(f"it lacks {', '.join(missing)}, and has {sorted(heads)[:12]}")
@@ -90,24 +97,6 @@ class Layout:
     def row_bytes(self) -> int:
         columns = [self.rewards, *self.root.values(), *(self.root[n] for n in self.observed)]
         return sum(column.row_bytes for column in columns)
-
-
-def _arrays(file: h5py.File) -> dict[str, h5py.Dataset]:
-    found = {}
-    links: dict[str, Any] = {}
-    file.visititems_links(links.__setitem__)
-    for name, link in links.items():
-        if name.startswith("virtual/"):  # Pieces of the main arrays, over again.
-            continue
-        if isinstance(link, h5py.ExternalLink):
-            raise ValueError(f"{name} is a link to another file")
-        if isinstance(array := file[name], h5py.Dataset) and array.shape is not None:
-            # HDF5 would fill in zeros for a source file that it cannot find.
-            sources = array.virtual_sources() if array.is_virtual else []
-            if array.external or any(source.file_name != "." for source in sources):
-                raise ValueError(f"{name} keeps its values in another file")
-            found[name] = array
-    return found
 
 
 def _scalars(array: h5py.Dataset, count: int) -> h5py.Dataset:

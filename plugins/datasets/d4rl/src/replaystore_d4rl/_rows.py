@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaystore_d4rl._file import Layout
+from replaystore_datasets import nest_keys
 
 BLOCK_BYTES = 16 << 20
 Flags = NDArray[np.bool_]
@@ -84,7 +85,7 @@ def blocks(
                 flat[f"next/{name}"] = successors
         for name in ("done", "terminated", "truncated"):
             flat[name] = np.zeros((len(kept), 1), bool)
-        yield _nested(flat)
+        yield nest_keys(flat)
 
 
 def _jumps(stored: NDArray[Any], actual: NDArray[Any]) -> NDArray[np.intp]:
@@ -98,14 +99,3 @@ def _jumps(stored: NDArray[Any], actual: NDArray[Any]) -> NDArray[np.intp]:
     # The two arrays may have been rounded differently.
     close = np.isclose(stored[rows], actual[rows], rtol=1e-6, atol=0, equal_nan=True)
     return np.extract(~close.all(axis=tuple(range(1, close.ndim))), rows)
-
-
-def _nested(flat: dict[str, Any]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for name, values in flat.items():
-        *parents, leaf = name.split("/")
-        branch = tree
-        for parent in parents:
-            branch = branch.setdefault(parent, {})
-        branch[leaf] = values
-    return tree

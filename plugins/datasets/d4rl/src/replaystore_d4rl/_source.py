@@ -23,6 +23,8 @@ class D4rl(Source):
         terminals: Literal["terminate", "truncate", "first", "ignore"] = "terminate"
         max_episode_steps: pydantic.PositiveInt | None = None
 
+    finds_ids_in_path = True
+
     def dataset_ids(self) -> Sequence[str]:
         return sorted(CATALOGUE)
 

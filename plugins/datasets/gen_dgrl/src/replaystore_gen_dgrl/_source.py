@@ -54,9 +54,11 @@ class GenDgrl(Source):
         game = self.options.game or game_in((self.options.dataset_id or "").partition("-")[0])
         place = self.given or self._published()
         # Each file's own game: the one named nearest to it, or in the folder that was given.
+        # A mirror's own name says nothing of the games in an archive.
+        above = game_in(place.parent.name) if self.given else None
         files, games = {}, {}
         for name, file in place.files("*.npy", "*.npz", *_ARCHIVES).items():
-            games[name] = game_in(name) or game_in(place.name) or game_in(place.parent.name)
+            games[name] = game_in(name) or game_in(place.name) or above
             if _wanted(name) and (not game or games[name] in (game, None)):
                 files[name] = file
         if not files:
@@ -65,6 +67,10 @@ class GenDgrl(Source):
             raise rs.ConfigError(
                 f"{place} holds both archives and unpacked episodes, which may be the same ones. "
                 "Give the path of one archive, or of one game's folder."
+            )
+        if twice := [name for name in files if {f"{name}.xz", f"{name}.gz"} & files.keys()]:
+            raise rs.ConfigError(
+                f"{place} holds {twice[0]} both compressed and not. Give the path of one archive."
             )
         return [
             rs.Shard(
@@ -84,7 +90,8 @@ class GenDgrl(Source):
             return
         found = False
         for name, member in tar_members(path):
-            game = game_in(name) or own or chosen
+            # A published archive that is named after no game holds all of them.
+            game = game_in(name) or own or (chosen if self.given else None)
             if is_episode(name) and _wanted(name) and chosen in (game, None):
                 found = True
                 yield from episode_rows(member, name, game, f"{name} in {path}")

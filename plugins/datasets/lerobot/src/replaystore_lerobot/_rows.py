@@ -1,5 +1,6 @@
 """Joins a shard's table, videos and tasks into TED rows."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from replaystore_datasets import make_episode, reading
+from replaystore_datasets import make_episode, nest_keys, reading
 from replaystore_lerobot._keys import BOOKKEEPING
 from replaystore_lerobot._tables import Table, convert
 from replaystore_lerobot._video import Video
@@ -22,20 +23,23 @@ class ShardReader:
         self._details, self._paths, self._tasks, self._options = details, paths, tasks, options
         self._features = details["features"]
         self._videos: dict[str, Video] = {}
+        size = options.image_size
+        self._size = (size, size) if isinstance(size, int) else size
 
     def pieces(self) -> Iterator[dict[str, Any]]:
-        size = self._options.frame_size
-        size = (size, size) if isinstance(size, int) else size
         with ExitStack() as stack, reading(self._paths["table"]):
             for name, feature in self._features.items():
                 if feature["dtype"] == "video":
                     with reading(path := self._paths[f"video/{name}"]):
-                        video = Video(path, feature["video"], size)
+                        video = Video(path, feature["video"], self._size)
                     self._videos[name] = stack.enter_context(closing(video))
             columns = [name for name in self._features if name not in self._videos]
             columns += ["episode_index", "frame_index", "task_index", "timestamp"]
             table = stack.enter_context(closing(Table(self._paths["table"], columns)))
             row_bytes = table.row_bytes + sum(v.frame_bytes for v in self._videos.values())
+            if self._size:  # The table's images are then decoded too.
+                images = sum(feature["dtype"] == "image" for feature in self._features.values())
+                row_bytes += images * math.prod(self._size) * 4
             step = max(1, _PIECE_BYTES // row_bytes)
             for episode, first in self._locate(table):
                 end = first + episode["length"]
@@ -72,7 +76,7 @@ class ShardReader:
             if name in self._videos:
                 column = self._frames(name, episode, rows)
             else:
-                column = convert(rows, name, feature["dtype"])
+                column = convert(rows, name, feature["dtype"], self._size)
             if name in BOOKKEEPING:
                 column = np.reshape(column, len(rows))
             elif isinstance(column, np.ndarray) and column.ndim == 1:
@@ -83,13 +87,12 @@ class ShardReader:
             raise ValueError(f"its task {min(unknown)} is not in {self._paths['tasks']}")
         columns["task"] = [self._tasks[number] for number in numbers]
 
-        tree: dict[str, Any] = {}
-        for key, column in columns.items():
-            *parents, leaf = parts = key.split("/")
-            holder = tree
-            for parent in parents:
-                holder = holder.setdefault(parent, {})
-            holder[leaf] = column if parts[0] == "observation" else column[:count]
+        tree = nest_keys(
+            {
+                key: column if key.partition("/")[0] == "observation" else column[:count]
+                for key, column in columns.items()
+            }
+        )
         last = len(rows) == count
         terminated = last and self._terminated(columns)
         states, outcomes = {"observation": tree.pop("observation")}, tree.pop("next", None)

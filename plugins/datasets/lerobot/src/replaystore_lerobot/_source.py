@@ -1,6 +1,5 @@
 """LeRobot datasets of the formats v2.0, v2.1 and v3."""
 
-import difflib
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ import pydantic
 import replaystore as rs
 from replaystore_datasets import Place, Source, reading
 
+_HUB = "hf://datasets"
 _INFO = "meta/info.json"
 _REVISIONS = ("v3.0", "v2.1", "v2.0", "main")
 _IDS = (
@@ -30,26 +30,18 @@ _Name = Annotated[str, pydantic.Field(pattern=r"^[^./]+([./][^./]+)*$")]
 
 
 class LeRobot(Source):
-    """Any LeRobot dataset on the Hub, by its `owner/name`, or in a folder.
+    """Any LeRobot dataset on the Hub, by its `owner/name[@revision]`, or in a folder.
 
     PyArrow and PyAV are imported on use, since opening a cached dataset needs neither.
     """
 
     class Options(Source.Options):
-        revision: str | None = None
         video: bool = True
         cameras: tuple[str, ...] | None = None
-        frame_size: _Side | tuple[_Side, _Side] | None = None
+        image_size: _Side | tuple[_Side, _Side] | None = None
         tolerance: float = pydantic.Field(default=1e-4, ge=0, allow_inf_nan=False)
         rename: dict[str, _Name | None] = pydantic.Field(default_factory=dict)
         terminated: bool | None = None
-
-        @pydantic.field_validator("revision")
-        @classmethod
-        def _only_on_the_hub(cls, revision: str | None, info: pydantic.ValidationInfo) -> Any:
-            if revision and info.data.get("path"):
-                raise ValueError("only an id has revisions, not a path")
-            return revision
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -109,32 +101,21 @@ class LeRobot(Source):
         yield from ShardReader(shard.details, paths, self._tasks[1], self.options).pieces()
 
     def _by_id(self) -> tuple[Place, str | None]:
-        name, asked = self.dataset_id, self.options.revision
-        near = [i for i in _IDS if i.endswith(f"/{name}")]
-        near = near or difflib.get_close_matches(name, _IDS, cutoff=0.85)
-        hint = f" The nearest: {', '.join(near)}." if near and name not in _IDS else ""
+        name, _, asked = self.dataset_id.partition("@")
         if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
-            raise rs.ConfigError(f"A LeRobot id is 'owner/name', not {name!r}.{hint}")
-        official = f"hf://datasets/{name}"
-        roots: dict[str | None, Place]
-        if self.home(official).url == official:  # The Hub, or a web server that stands for it.
-            roots = {
-                revision: self.home(f"{official}@{quote(revision, safe='')}")
-                for revision in ([asked] if asked else _REVISIONS)
-            }
-        elif asked:
-            raise rs.ConfigError("A mirror that is a folder has no revisions.")
-        else:
-            roots = {None: self.home(official) / name}
-        for revision, root in roots.items():
+            raise self.unknown_id("An id is owner/name, or owner/name@revision.")
+        hub = self.home(_HUB)
+        # A mirror that is a folder has no tags to choose from.
+        usual: Sequence[str | None] = _REVISIONS if hub.url == _HUB else [None]
+        for revision in [asked] if asked else usual:
+            root = hub / (f"{name}@{quote(revision, safe='%')}" if revision else name)
             try:
                 (root / _INFO).file()
             except rs.DatasetNotFoundError as error:
-                cause = error
+                cause = str(error)
             else:
                 return root, revision
-        failure = rs.ConfigError if hint else rs.DatasetNotFoundError
-        raise failure(f"There is no LeRobot dataset {name!r}. {cause}{hint}")
+        raise rs.DatasetNotFoundError(str(self.unknown_id(cause)))
 
 
 def _unwrapped(names: Any) -> Any:

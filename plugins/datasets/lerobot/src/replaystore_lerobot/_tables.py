@@ -73,11 +73,12 @@ def is_json(dtype: str) -> bool:
     return not dtype.startswith(("float", "int", "uint", "bool", "double", "image", "video"))
 
 
-def convert(rows: Any, name: str, dtype: str) -> Any:
+def convert(rows: Any, name: str, dtype: str, size: tuple[int, int] | None = None) -> Any:
     """A column as an array, or as a list of images or of JSON values."""
     column = rows.column(name)
     if dtype == "image":
-        return _images(column.to_pylist(), name)
+        images = _images(column.to_pylist(), name)
+        return images if size is None else np.stack([_resized(image, size) for image in images])
     return column.to_pylist() if is_json(dtype) else _numbers(column.combine_chunks(), name)
 
 
@@ -115,3 +116,20 @@ def _images(cells: list[Any], name: str) -> Any:
     except OSError as error:
         raise ValueError(f"an image of {name!r} is neither a JPEG nor a PNG") from error
     return images
+
+
+def picked(depth: NDArray[Any], size: tuple[int, int]) -> NDArray[Any]:
+    """Depth is resized by picking pixels: an average would invent surfaces at edges."""
+    rows, columns = (
+        (2 * np.arange(new) + 1) * old // (2 * new)
+        for new, old in zip(size, depth.shape, strict=False)
+    )
+    return depth.take(rows, 0).take(columns, 1)
+
+
+def _resized(image: Any, size: tuple[int, int]) -> NDArray[Any]:
+    pixels = image.pixels() if isinstance(image, EncodedImage) else image
+    if pixels.dtype != np.uint8:
+        return picked(pixels, size)
+    planes = map(Image.fromarray, np.moveaxis(pixels, -1, 0))
+    return np.stack([np.asarray(p.resize(size[::-1], Image.Resampling.BOX)) for p in planes], -1)

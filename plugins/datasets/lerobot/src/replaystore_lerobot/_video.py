@@ -9,7 +9,9 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-_DEPTH_CODES = 4095
+from replaystore_lerobot._tables import picked
+
+_DEPTH_BITS = 12
 _SEEK_SECONDS = 5.0  # Over a shorter gap, decoding on costs less than it may after a seek.
 
 
@@ -31,6 +33,9 @@ class Video:
         self._facts, self._size = facts, size
         bits = codec.format.components[0].bits if codec.format else 8
         self._depth = bool(facts.get("is_depth_map")) and bits > 8
+        if self._depth and "depth_max" in facts and bits != _DEPTH_BITS:
+            self.close()
+            raise ValueError(f"its depth has {bits} bits, but its scale is for {_DEPTH_BITS}")
         self.frame_bytes = math.prod(size or (codec.height, codec.width)) * 4
         self._frames: Iterator[Any] = iter(())
         self._now: Any = None
@@ -98,16 +103,11 @@ class Video:
         plane = frame.planes[0]
         codes = np.frombuffer(plane, "<u2").reshape(-1, plane.line_size // 2)
         codes = codes[: frame.height, : frame.width, None]
-        if self._size:  # By picking pixels: an average would invent surfaces at edges.
-            rows, columns = (
-                (2 * np.arange(new) + 1) * old // (2 * new)
-                for new, old in zip(self._size, codes.shape, strict=False)
-            )
-            codes = codes[rows][:, columns]
+        codes = picked(codes, self._size) if self._size else codes
         if "depth_max" not in self._facts:
             return codes
         near, far = self._facts["depth_min"], self._facts["depth_max"]
-        share = codes / _DEPTH_CODES
+        share = codes / (2**_DEPTH_BITS - 1)
         if not self._facts["use_log"]:
             return (near + share * (far - near)).astype(np.float32)
         shift = self._facts["shift"]

@@ -10,13 +10,14 @@ import replaystore as rs
 
 if TYPE_CHECKING:
     from replaystore_llm._containers import PairwiseDataset, PromptData, RewardData
-    from replaystore_llm._history import ContentBase, History
+    from replaystore_llm._history import History
     from replaystore_llm._kl import AdaptiveKLController, ConstantKLController
     from replaystore_llm._loaders import (
         TokenizedDatasetLoader,
         create_infinite_iterator,
         get_dataloader,
     )
+    from replaystore_llm._messages import ContentBase
     from replaystore_llm._recipes import PromptTensorDictTokenizer, TensorDictTokenizer
     from replaystore_llm._rollout import RolloutFromModel
     from replaystore_llm._templates import add_chat_template
@@ -42,9 +43,10 @@ __all__ = [
 
 _HOMES = {
     "_containers": ["PairwiseDataset", "PromptData", "RewardData"],
-    "_history": ["ContentBase", "History"],
+    "_history": ["History"],
     "_kl": ["AdaptiveKLController", "ConstantKLController"],
     "_loaders": ["TokenizedDatasetLoader", "create_infinite_iterator", "get_dataloader"],
+    "_messages": ["ContentBase"],
     "_recipes": ["PromptTensorDictTokenizer", "TensorDictTokenizer"],
     "_rollout": ["RolloutFromModel"],
     "_templates": ["add_chat_template"],

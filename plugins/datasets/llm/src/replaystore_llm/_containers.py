@@ -5,9 +5,24 @@ from typing import Any
 import torch
 from tensordict import TensorClass, TensorDict
 
-import replaystore as rs
-from replaystore_llm._loaders import PROMPT_OPTIONS, open_tokens, prompt_fields
+from replaystore_llm._loaders import PROMPT_OPTIONS, open_as, prompt_fields
 from replaystore_llm._source import COMPARISONS, PRESETS, TLDR
+
+
+def _from_dataset(
+    cls: Any,
+    /,
+    split: str,
+    dataset_name: Any = None,
+    max_length: int = 550,
+    root_dir: Any = None,
+    from_disk: bool = False,
+    num_workers: int | None = None,
+    **options: Any,
+) -> Any:
+    """A whole split, padded in memory, less its over-long rows. `options` go to the source."""
+    with open_as(cls, split, dataset_name, max_length, root_dir, from_disk, **options) as data:
+        return data.apply_transforms(data[:])
 
 
 class PromptData(TensorClass):  # type: ignore[misc]
@@ -36,25 +51,11 @@ class PromptData(TensorClass):  # type: ignore[misc]
             device=self.device,
         )
 
-    @classmethod
-    def from_dataset(
-        cls,
-        split: str,
-        dataset_name: Any = None,
-        max_length: int = 550,
-        root_dir: Any = None,
-        from_disk: bool = False,
-        num_workers: int | None = None,
-        **options: Any,
-    ) -> Any:
-        """A whole split, padded in memory, less its over-long rows. `options` go to the source."""
-        return _whole(cls._open(split, dataset_name, max_length, root_dir, from_disk, options))
+    from_dataset = classmethod(_from_dataset)
 
     @classmethod
-    def _open(cls, split: str, name: Any, *rest: Any) -> rs.ReplayBuffer:
-        *where, options = rest
-        data = open_tokens(split, name or TLDR, *where, **PROMPT_OPTIONS | options)
-        return _first(data, cls._of_batch)
+    def _defaults(cls) -> tuple[str, dict[str, Any]]:
+        return TLDR, PROMPT_OPTIONS
 
     @classmethod
     def _of_batch(cls, batch: Any) -> Any:
@@ -71,32 +72,17 @@ class RewardData(TensorClass):  # type: ignore[misc]
 
 
 class PairwiseDataset(TensorClass):  # type: ignore[misc]
-    """The chosen and the rejected answer to each prompt."""
+    """The chosen and the rejected answer to each prompt, filtered as TL;DR's comparisons are."""
 
     chosen_data: RewardData
     rejected_data: RewardData
 
-    @classmethod
-    def from_dataset(
-        cls,
-        split: str,
-        dataset_name: Any = None,
-        max_length: int = 550,
-        root_dir: Any = None,
-        from_disk: bool = False,
-        num_workers: int | None = None,
-        **options: Any,
-    ) -> Any:
-        """A whole split, padded in memory, and filtered as the TL;DR comparisons are."""
-        return _whole(cls._open(split, dataset_name, max_length, root_dir, from_disk, options))
+    from_dataset = classmethod(_from_dataset)
 
     @classmethod
-    def _open(cls, split: str, name: Any, *rest: Any) -> rs.ReplayBuffer:
-        *where, options = rest
+    def _defaults(cls) -> tuple[str, dict[str, Any]]:
         # Cutting the end could leave the two sides equal.
-        defaults = PRESETS[COMPARISONS] | {"kind": "preference", "overlong": "drop"}
-        data = open_tokens(split, name or COMPARISONS, *where, **defaults | options)
-        return _first(data, cls._of_batch)
+        return COMPARISONS, PRESETS[COMPARISONS] | {"kind": "preference", "overlong": "drop"}
 
     @classmethod
     def _of_batch(cls, batch: Any) -> Any:
@@ -112,13 +98,3 @@ def _filled(cls: Any, fields: dict[str, Any], batch: Any) -> Any:
     # The constructor would check what is already known, at more than the cost of the batch.
     checked = TensorDict._new_unsafe(fields, batch.batch_size, nested=False)
     return cls._from_tensordict(checked)
-
-
-def _first(data: rs.ReplayBuffer, transform: Any) -> rs.ReplayBuffer:
-    data.transforms.insert(0, transform)
-    return data
-
-
-def _whole(data: rs.ReplayBuffer) -> Any:
-    with data:
-        return data.apply_transforms(data[:])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import replaystore as rs
-from replaystore_llm._formats import BadRecord, Row
+from replaystore_llm._records import BadRecord, Row
 from replaystore_llm._templates import encode_chat
 from replaystore_llm._tokenizers import TextEncoder, common_length, token_dtype
 

@@ -11,7 +11,6 @@ import replaystore as rs
 from replaystore_llm._cells import map_cells, non_tensor, positions
 from replaystore_llm._chat_tokens import tokenize_chats
 from replaystore_llm._messages import (
-    ContentBase,
     content_of,
     dumps,
     for_template,
@@ -21,8 +20,6 @@ from replaystore_llm._messages import (
 from replaystore_llm._parsing import make_parser
 from replaystore_llm._spans import Message
 from replaystore_llm._templates import find_template, prepare, render
-
-__all__ = ["ContentBase", "History"]
 
 
 class History(TensorClass["nocast"]):  # type: ignore[misc, name-defined]

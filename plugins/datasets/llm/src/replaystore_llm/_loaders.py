@@ -36,6 +36,14 @@ def open_tokens(
     return rs.load_dataset("llm", split=split, max_length=max_length, root=root_dir, **options)
 
 
+def open_as(container: Any, split: str, name: Any, *where: Any, **options: Any) -> rs.ReplayBuffer:
+    """Like `open_tokens`, with batches that are a `PromptData` or a `PairwiseDataset`."""
+    usual, defaults = container._defaults()  # noqa: SLF001
+    data = open_tokens(split, name or usual, *where, **defaults | options)
+    data.transforms.insert(0, container._of_batch)  # noqa: SLF001
+    return data
+
+
 def prompt_fields(batch: Any) -> dict[str, torch.Tensor]:
     entries = batch._tensordict
     fields = {key: entries[key] for key in ("input_ids", "attention_mask", "labels")}
@@ -155,8 +163,10 @@ def get_dataloader(
     }
     cls = tensorclass_type
     # A subclass's own `from_dataset` decides its rows.
-    if "from_dataset" in vars(cls) and "_open" in vars(cls):
-        data = cls._open(split, dataset_name, block_size, root_dir, from_disk, sampling | options)
+    if "from_dataset" in vars(cls) and "_of_batch" in vars(cls):
+        data = open_as(
+            cls, split, dataset_name, block_size, root_dir, from_disk, **sampling | options
+        )
     else:
         rows = cls.from_dataset(
             split=split,

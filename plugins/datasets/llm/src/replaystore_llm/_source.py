@@ -16,8 +16,9 @@ import replaystore as rs
 from replaystore_datasets import Place, Source
 from replaystore_llm._encoding import RowEncoder
 from replaystore_llm._files import Records, read_records
-from replaystore_llm._formats import BadRecord, Column, Kind, Layout, Row
+from replaystore_llm._formats import Column, Kind, Layout
 from replaystore_llm._padding import PadTokens
+from replaystore_llm._records import BadRecord, Row
 from replaystore_llm._splits import split_files, suffix_of
 from replaystore_llm._templates import find_template
 from replaystore_llm._tokenizers import content_digest, load_tokenizer, padding_id
@@ -45,7 +46,7 @@ class Llm(Source):
         encoding: str | None = None
         delimiter: str | None = None
         kind: Kind | None = None
-        columns: dict[Column, str] = pydantic.Field(default_factory=dict)
+        rename: dict[str, Column] = pydantic.Field(default_factory=dict)
         keep: Names = pydantic.Field(default_factory=list)
         separator: str = ""
         min_words: Annotated[int, pydantic.Field(ge=0)] = 0
@@ -92,7 +93,10 @@ class Llm(Source):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         given = self.options
-        self._layout = Layout(given.kind, given.columns, given.keep, given.separator)
+        renamed: dict[str, str] = {column: name for name, column in given.rename.items()}
+        if len(renamed) < len(given.rename):
+            raise rs.ConfigError(f"rename= gives two columns one name: {given.rename}.")
+        self._layout = Layout(given.kind, renamed, given.keep, given.separator)
         self._counts: dict[str, Counter[str]] = {}
         self._fields: dict[Any, Any] = {}
 
@@ -130,10 +134,8 @@ class Llm(Source):
 
     def shards(self) -> Sequence[rs.Shard]:
         if self.given is None and not re.fullmatch(r"[\w.-]+/[\w.-]+(@.+)?", self.dataset_id):
-            raise rs.ConfigError(
-                f"{self.unknown_id()} An id is owner/name on the Hub; a local file goes in path=."
-            )
-        place = self.given or self.home(f"hf://datasets/{self.dataset_id}")
+            raise self.unknown_id("An id is owner/name on the Hub; a local file goes in path=.")
+        place = self.given or self.home("hf://datasets") / self.dataset_id
         files = split_files(place, self.options.split, self.options.files)
         return [rs.Shard(name=name, files={"data": file}) for name, file in files.items()]
 

@@ -8,7 +8,7 @@ from replaystore_datasets import Place
 
 _SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".feather"}
 _NOT_DATA = re.compile(r"(dataset_(dict|infos?)|state|config)\.json|cache-\w+\.arrow|\..*")
-_NUMBERED = re.compile(r"(.+?)-\d{5}-of-\d{5}")
+_NUMBERED = re.compile(r"(.+?)-(\d{5})-of-(\d{5})")
 _SYNONYMS = [
     ("train", "training"),
     ("validation", "valid", "val", "dev"),
@@ -24,7 +24,7 @@ def suffix_of(name: str) -> str:
 
 def split_files(place: Place, split: str | None, patterns: list[str]) -> dict[str, rs.DatasetFile]:
     found = place.files(*patterns)
-    if list(found) != [place.name]:
+    if not (alone := list(found) == [place.name]):
         suffixes = _SUFFIXES | {".txt"} if patterns else _SUFFIXES
         found = {
             name: file
@@ -36,9 +36,13 @@ def split_files(place: Place, split: str | None, patterns: list[str]) -> dict[st
         splits.setdefault(_split_of(name), []).append(name)
     if not splits:
         return {}
-    if "" in splits:
-        splits.setdefault("train", splits.pop(""))
-    names = splits[_choose(split, list(splits), place)]
+    # train1 is a split of its own, unless train10 shows that the digits number the files.
+    for word in [word for word in splits if word]:
+        if any(re.search(rf"{re.escape(word)}\d\d", name.lower()) for name in splits.get(word, ())):
+            splits[word] += [name for n in range(10) for name in splits.pop(f"{word}{n}", ())]
+    if (unnamed := splits.pop("", None)) and (patterns or "train" not in splits):
+        splits.setdefault("train", []).extend(unnamed)
+    names = sorted(splits[_choose(split, list(splits), place)])
     # Several folders are usually several datasets, and several formats are copies of one.
     groups = sorted({str(PurePosixPath(name).parent / f"*{suffix_of(name)}") for name in names})
     if len(groups) > 1 and not patterns:
@@ -46,7 +50,23 @@ def split_files(place: Place, split: str | None, patterns: list[str]) -> dict[st
             f"{place} has several sets of files: {', '.join(groups[:12])}. Choose with files=, "
             f"such as files={groups[0] + '*'!r}, or take them all with files='*'."
         )
+    if not alone and not patterns:
+        _check_numbers(names, place)
     return {name: found[name] for name in names}
+
+
+def _check_numbers(names: list[str], place: Place) -> None:
+    """A gap would lose rows, and what is left of an earlier upload would repeat them."""
+    series: dict[str, list[re.Match[str]]] = {}
+    for match in filter(None, map(_NUMBERED.match, names)):
+        series.setdefault(match[1], []).append(match)
+    for stem, files in series.items():
+        totals = sorted({int(match[3]) for match in files})
+        if totals != [len(files)] or len({match[2] for match in files}) < len(files):
+            raise rs.ConfigError(
+                f"{place} has {len(files)} files of {stem}, but their names count "
+                f"{' and '.join(map(str, totals))}. To load some all the same, name them in files=."
+            )
 
 
 def _split_of(name: str) -> str:

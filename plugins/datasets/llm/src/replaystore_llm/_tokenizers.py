@@ -35,8 +35,11 @@ def content_digest(tokenizer: Any) -> str:
     parts: list[Any] = [type(tokenizer).__name__, tokenizer.split_special_tokens]
     parts.append({k: v for k, v in tokenizer.special_tokens_map.items() if k != "pad_token"})
     if getattr(tokenizer, "is_fast", False):
-        state = json.loads(tokenizer.backend_tokenizer.to_str())
+        # Only the settings before the vocabulary are parsed, which is much quicker.
+        settings, cut, rest = tokenizer.backend_tokenizer.to_str().partition(',"added_tokens":')
+        state = json.loads(settings + "}" if cut else settings)
         parts.append(state | {"truncation": None, "padding": None})
+        parts.append(hashlib.sha256(rest.encode()).hexdigest())
     else:
         with tempfile.TemporaryDirectory() as folder:
             tokenizer.save_pretrained(folder)

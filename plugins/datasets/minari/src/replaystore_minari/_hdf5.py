@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from replaystore_datasets import reading
+from replaystore_datasets import hdf5_arrays, reading
 from replaystore_minari._metadata import Spaces, details_of, spaces_of
 from replaystore_minari._rows import SCALARS, head, make_rows, piece_steps, require
 
@@ -37,7 +37,7 @@ def read_hdf5(
             raise ValueError(f"it lacks {missing[0]}")
         for name in ordered:
             with reading(f"{name} of {url}"):
-                arrays = _arrays(_member(file, name), "", known["spaces"], infos)
+                arrays = _arrays(file, name, known["spaces"], infos)
                 yield from _pieces(arrays, known["spaces"], details)
 
 
@@ -46,29 +46,26 @@ def _plain(value: Any) -> Any:
     return value.decode() if isinstance(value, bytes) else value
 
 
-def _member(group: h5py.Group, key: str) -> Any:
-    if isinstance(group.get(key, getlink=True), h5py.ExternalLink):
+def _arrays(file: h5py.File, episode: str, spaces: Spaces, infos: bool) -> dict[str, Any]:
+    if isinstance(file.get(episode, getlink=True), h5py.ExternalLink):
         # Minari 0.4 combined datasets in this way.
-        raise ValueError(f"{key} is a link to another file; load the datasets that were combined")
-    member = group[key]
-    if isinstance(member, h5py.Dataset) and (member.is_virtual or member.external):
-        raise ValueError(f"{key} keeps its values elsewhere")
-    return member
+        raise ValueError("it is a link to another file; load the datasets that were combined")
+    return {
+        _as_in_spaces(name, spaces): array
+        for name, array in hdf5_arrays(file[episode]).items()
+        if infos or head(name) != "infos"
+    }
 
 
-def _arrays(group: h5py.Group, prefix: str, spaces: Spaces, infos: bool) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key in group:
-        name = prefix + key
-        if name == "infos" and not infos:
-            continue
+def _as_in_spaces(stored: str, spaces: Spaces) -> str:
+    """A Tuple's members lose their prefix, unless a Dict has a key that is spelt so."""
+    name = ""
+    for key in stored.split("/"):
+        name += key
         if not any(f"{leaf}/".startswith(f"{name}/") for leaf in spaces):
             name = _TUPLE_PREFIX.sub("", name)
-        if isinstance(member := _member(group, key), h5py.Group):
-            found |= _arrays(member, f"{name}/", spaces, infos)
-        else:
-            found[name] = member
-    return found
+        name += "/"
+    return name[:-1]
 
 
 def _pieces(arrays: dict[str, Any], spaces: Spaces, details: dict[str, Any]) -> Iterator[Any]:

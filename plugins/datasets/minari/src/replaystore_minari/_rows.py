@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from replaystore_datasets import EncodedImage, make_episode
+from replaystore_datasets import EncodedImage, make_episode, nest_keys
 from replaystore_minari._metadata import Spaces
 
 PIECE_BYTES = 16 << 20
@@ -39,19 +39,14 @@ def make_rows(columns: Mapping[str, Any], spaces: Spaces, *, last: bool) -> dict
     outcomes: dict[str, Any] = {"reward": np.asarray(columns["rewards"], float).reshape(count, 1)}
     states: dict[str, Any] = {}
     steps: dict[str, Any] = {}
+    later: dict[str, Any] = {}  # Infos with no row for the reset.
     for name, values in columns.items():
-        if name in SCALARS:
-            continue
-        branch = states if len(values) > count else steps if head(name) == "actions" else outcomes
-        first, *rest = name.split("/")
-        *parents, leaf = first.removesuffix("s"), *rest
-        for parent in parents:
-            branch = branch.setdefault(parent, {})
-        branch[leaf] = _conform(name, values, spaces.get(name))
-    later = outcomes.pop("info", None)
-    rows = make_episode(states, steps, outcomes)
-    if later is not None:
-        rows["next"]["info"] = _merged(rows["next"].get("info", {}), later)
+        if name not in SCALARS:
+            group = states if len(values) > count else steps if head(name) == "actions" else later
+            singular = head(name).removesuffix("s") + name.removeprefix(head(name))
+            group[singular] = _conform(name, values, spaces.get(name))
+    rows = make_episode(nest_keys(states), nest_keys(steps), outcomes)
+    rows["next"] = _merged(rows["next"], nest_keys(later))
     flags = {"done": terminated | truncated, "terminated": terminated, "truncated": truncated}
     rows["next"] |= flags
     return rows
@@ -104,4 +99,4 @@ def _images(name: str, frames: list[EncodedImage], shape: tuple[int, ...] | None
     # Grey frames have no channel axis in their space, and an encoded image always has one.
     if [n for n in decoded if n != 1] != [n for n in shape or () if n != 1]:
         raise ValueError(f"{name} has frames of shape {decoded}, but its space has {shape}")
-    return np.stack([frame.decode() for frame in frames]).reshape(len(frames), *shape or ())
+    return np.stack([frame.pixels() for frame in frames]).reshape(len(frames), *shape or ())

@@ -1,6 +1,5 @@
 """The `minari` source."""
 
-import difflib
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +21,8 @@ class Minari(Source):
     class Options(Source.Options):
         infos: bool = True
         trust_order: bool = False
+
+    finds_ids_in_path = True
 
     def dataset_ids(self) -> Sequence[str]:
         root = self.given or self.home(_HOME)
@@ -72,9 +73,7 @@ class Minari(Source):
         if name is not None:
             listed = self.dataset_ids()
             if name not in listed and (listed or not candidates):
-                nearest = ", ".join(difflib.get_close_matches(name, listed, cutoff=0))
-                hint = f"The nearest are {nearest}." if nearest else "An id ends as in name-v0."
-                raise rs.ConfigError(f"There is no Minari dataset {name!r}. {hint}")
+                raise self.unknown_id("" if candidates else "An id ends as in name-v0.")
         places = " or ".join(map(str, candidates))
         raise rs.DatasetNotFoundError(f"There is no {_METADATA} or {_HDF5} in {places}.")
 

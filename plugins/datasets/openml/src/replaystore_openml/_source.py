@@ -50,8 +50,6 @@ class OpenMl(Source):
         self._schema: dict[str, Any] = {}
         #: With a version, "covertype" is OpenML's name and not the preset's.
         self._preset: Preset | None = None if given.version else PRESETS.get(given.dataset_id)
-        if given.path and given.dataset_id:
-            raise rs.ConfigError("Pass openml a dataset_id or a path, not both.")
         if given.version and (given.path or (given.dataset_id or "").isdecimal()):
             raise rs.ConfigError("version= goes with a dataset's name, not with an id or a path.")
         if given.format == "csv" and not given.path:
@@ -102,7 +100,7 @@ class OpenMl(Source):
             return number
         if version:
             raise rs.ConfigError(f"OpenML has no version {version} of a dataset named {name!r}.")
-        raise rs.ConfigError(f"{self.unknown_id()} A deactivated dataset needs its version=.")
+        raise self.unknown_id("A deactivated dataset needs its version=.")
 
     def _download(self, api: Api, about: Mapping[str, Any]) -> tuple[str, str]:
         """The format and its URL. Only the web will do, since a reply must not name local files."""
@@ -135,6 +133,11 @@ class OpenMl(Source):
         def columns(wanted: Iterable[str]) -> list[str]:
             return list(dict.fromkeys(_column(name, names, path) for name in wanted))
 
+        def marked(role: str) -> list[str]:
+            """OpenML's description need not spell a name as its file does."""
+            found = (n if n in present else match_column(n, names) for n in about.get(role, ()))
+            return list(filter(None, found))
+
         given, preset, present = self.options, self._preset, set(names)
         chosen = [preset.target] if preset and preset.target else given.target
         if chosen is None and not (chosen := about.get("targets")):
@@ -144,18 +147,16 @@ class OpenMl(Source):
             )
         targets = columns(chosen)
         # OpenML's own label stays out of X even under another target, as in scikit-learn.
-        left_out = {*targets, *columns(given.ignore), *about.get("left_out", ())}
+        left_out = {*targets, *columns(given.ignore), *marked("left_out")}
         if not (features := [name for name in names if name not in left_out]):
             raise rs.ConfigError(f"{path} has no column left for X. It has {_some(names)}.")
         if twice := [name for name, count in Counter(features).items() if count > 1]:
             raise rs.CorruptionError(f"{path} has two columns named {twice[0]!r}. Rename one.")
-        # Parquet may hold a nominal column as integers.
-        nominal = [name for name in about.get("nominal", ()) if name in present]
         return Plan(
             features,
             targets,
             columns(given.categorical),
-            nominal,
+            marked("nominal"),  # Parquet may hold a nominal column as integers.
             missing=(preset or given).missing,
             one_hot=(preset or given).one_hot,
             standardize=bool(preset) or given.standardize,

@@ -41,8 +41,9 @@ def list_shards(place: Place, split: str | None) -> Listing:
 def _newest(place: Place, folders: list[str]) -> str:
     if len(folders) == 1 or "" in folders:
         return min(folders)
+    folders = [folder for folder in folders if "incomplete" not in folder]  # TFDS's drafts.
     versions = [match for folder in folders if (match := _VERSION.fullmatch(folder))]
-    if len({match[1] for match in versions}) != 1:
+    if len(versions) < len(folders) or len({match[1] for match in versions}) != 1:
         raise _several(place, folders)
     return max(versions, key=lambda match: [int(n) for n in match.groups()[1:]])[0]
 
@@ -125,6 +126,8 @@ def _tars(
             f"The tar files in {place} hold only the split 'train'. For {split!r}, give the "
             "dataset's RLDS folder as the path."
         )
+    if twice := [name for name in files if {f"{name}.gz", f"{name}.xz"} & files.keys()]:
+        raise rs.ConfigError(f"{place} holds {twice[0]} both compressed and not. Remove one.")
     numbered = [match for name in files if (match := _TAR.fullmatch(name))]
     if len(stems := {match[1] for match in numbered}) > 1:
         raise _several(place, (stem.removesuffix("_") for stem in stems))

@@ -179,5 +179,5 @@ def _image(feature: Feature, blob: memoryview) -> EncodedImage:
 
 
 def _pixels(feature: Feature, blob: memoryview) -> NDArray[Any]:
-    pixels = _image(feature, blob).decode()
+    pixels = _image(feature, blob).pixels()
     return np.array(pixels.view("<f4") if feature.dtype == "float32" else pixels)

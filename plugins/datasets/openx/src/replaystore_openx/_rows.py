@@ -1,12 +1,12 @@
 """Turns an RLDS episode, from either kind of file, into TED rows."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from replaystore_datasets import make_episode
+from replaystore_datasets import make_episode, nest_keys
 
 _PIECE_BYTES = 32 << 20
 _OUTCOMES = ("reward", "discount")
@@ -78,9 +78,9 @@ class Episode:
                 else:
                     steps[self._key(key, constant=False)] = self._slice(key, column, start, stop)
             yield make_episode(
-                _nested(states),
-                _nested(steps),
-                _nested(outcomes),
+                nest_keys(states),
+                nest_keys(steps),
+                nest_keys(outcomes),
                 terminated=stop == count and terminal,
                 truncated=stop == count and not terminal,
                 mark_valid=keep_last,
@@ -115,16 +115,3 @@ def _bytes(row: Any) -> int:
 
 def _repeat(single: Any, count: int) -> Any:
     return np.repeat(single, count, 0) if isinstance(single, np.ndarray) else single * count
-
-
-def _nested(columns: Mapping[str, Any]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for key, column in columns.items():
-        *parents, leaf = key.split("/")
-        holder = tree
-        for parent in parents:
-            holder = holder.setdefault(parent, {})
-        if not isinstance(holder, dict) or leaf in holder:
-            raise ValueError(f"the field {key!r} clashes with another")
-        holder[leaf] = column
-    return tree

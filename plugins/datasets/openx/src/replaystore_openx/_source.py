@@ -1,6 +1,5 @@
 """Open X-Embodiment, and any other RLDS dataset."""
 
-import difflib
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -74,9 +73,7 @@ class OpenX(Source):
         place = self.home(_HUB) / name
         if name.partition("/")[0] in IDS or (self.options.mirror and _exists(place)):
             return list_shards(place, self.options.split)
-        near = [i for i in IDS if name.lower() in i] or difflib.get_close_matches(name, IDS)
-        hint = f"The nearest: {', '.join(near[:3])}." if near else "See rs.list_datasets('openx')."
-        raise rs.ConfigError(f"There is no Open X dataset {name!r}. {hint}")
+        raise self.unknown_id()
 
 
 def _exists(place: Place) -> bool:

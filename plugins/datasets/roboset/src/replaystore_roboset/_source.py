@@ -47,6 +47,8 @@ class RoboSet(Source):
                 raise ValueError("it holds no trials")
             for name in by_number(file):
                 with reading(f"{name} of {path}"):
+                    if isinstance(file.get(name, getlink=True), h5py.ExternalLink):
+                        raise ValueError("it is a link to another file")
                     yield from trial_rows(file[name])
 
     def _published(self) -> Place:

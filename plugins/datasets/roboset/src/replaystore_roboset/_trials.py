@@ -9,10 +9,9 @@ from typing import Any
 import h5py
 import numpy as np
 
-from replaystore_datasets import make_episode
+from replaystore_datasets import hdf5_arrays, make_episode, nest_keys
 
 _BATCH_BYTES = 32 << 20
-_Key = tuple[str, ...]
 _ROOT_NAMES = {"observations": "observation", "time": "time", "env_infos": "info"}
 
 
@@ -28,14 +27,14 @@ def by_number(names: Iterable[str]) -> list[str]:
 def trial_rows(trial: Any) -> Iterator[dict[str, Any]]:
     """Yield a trial in pieces, since its cameras may take a megabyte for each row."""
     columns = _columns(trial)
-    actions = columns.pop(("actions",))[()]
+    actions = columns.pop("actions")[()]
     rows = len(actions)
     if rows < 2:  # Only the reset state.
         return
     # The last action is never a step's: it is NaN or, failing that, has no recorded outcome.
     if np.isnan(actions[:-1]).any():
         raise ValueError("an action before the last row is NaN")
-    rewards, done = columns.pop(("rewards",), None), columns.pop(("done",), None)
+    rewards, done = columns.pop("rewards", None), columns.pop("done", None)
     outcomes = {} if rewards is None else {"reward": rewards[()].reshape(rows)}
     terminal = np.zeros(rows, bool) if done is None else done[()].reshape(rows) != 0
     states = _renamed(columns)
@@ -44,7 +43,7 @@ def trial_rows(trial: Any) -> Iterator[dict[str, Any]]:
     cuts = {*range(0, rows, max(1, _BATCH_BYTES // row_bytes)), rows - 1}
     for start, stop in pairwise(sorted(cuts | set(np.flatnonzero(terminal).tolist()))):
         yield make_episode(
-            _read(states, slice(start, stop + 1)),
+            nest_keys({key: _read(c, slice(start, stop + 1)) for key, c in states.items()}),
             {"action": actions[start:stop]},
             {key: column[start + 1 : stop + 1] for key, column in outcomes.items()},
             terminated=bool(terminal[stop]),
@@ -52,26 +51,18 @@ def trial_rows(trial: Any) -> Iterator[dict[str, Any]]:
         )
 
 
-def _columns(trial: Any) -> dict[_Key, Any]:
+def _columns(trial: Any) -> dict[str, Any]:
     if not isinstance(trial, h5py.Group):
         raise ValueError("it is not a trial's group, so this is no RoboHive trace")
     if "actions" not in trial and "data" in trial:
         raise ValueError("it has the layout of RoboSet's real robots; only simulation is supported")
-    columns = {key: column for key, column in _leaves(trial) if not _absent(column)}
-    if ("actions",) not in columns:
+    columns = {key: column for key, column in hdf5_arrays(trial).items() if not _absent(column)}
+    if "actions" not in columns:
         raise ValueError(f"it lacks 'actions', and has {list(trial)}")
-    rows = columns["actions",].shape[:1]
-    if odd := {"/".join(key): c.shape for key, c in columns.items() if c.shape[:1] != rows}:
-        raise ValueError(f"'actions' has shape {columns['actions',].shape}, but others have {odd}")
+    rows = columns["actions"].shape[:1]
+    if odd := {key: c.shape for key, c in columns.items() if c.shape[:1] != rows}:
+        raise ValueError(f"'actions' has shape {columns['actions'].shape}, but others have {odd}")
     return columns
-
-
-def _leaves(group: Any, parents: _Key = ()) -> Iterator[tuple[_Key, Any]]:
-    for name in group:
-        if isinstance(child := group[name], h5py.Group):
-            yield from _leaves(child, (*parents, name))
-        else:
-            yield (*parents, name), child
 
 
 def _absent(column: Any) -> bool:
@@ -81,22 +72,15 @@ def _absent(column: Any) -> bool:
     return column.dtype == np.float16 and column.ndim == 1 and bool(np.isnan(column[()]).all())
 
 
-def _renamed(columns: dict[_Key, Any]) -> dict[_Key, Any]:
-    states = {
-        (_ROOT_NAMES[key[0]], *key[1:]) if key[0] in _ROOT_NAMES else ("extra", *key): column
-        for key, column in columns.items()
-    }
-    if not any(key[0] in ("observation", "info") for key in states):
+def _renamed(columns: dict[str, Any]) -> dict[str, Any]:
+    states = {}
+    for name, column in columns.items():
+        head = name.partition("/")[0]
+        states[_ROOT_NAMES.get(head, f"extra/{head}") + name.removeprefix(head)] = column
+    if not any(name.partition("/")[0] in ("observation", "info") for name in states):
         raise ValueError("it lacks both 'observations' and 'env_infos'")
     return states
 
 
-def _read(columns: dict[_Key, Any], rows: slice) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for (*parents, name), column in columns.items():
-        holder = tree
-        for parent in parents:
-            holder = holder.setdefault(parent, {})
-        text = h5py.check_string_dtype(column.dtype)
-        holder[name] = column.asstr()[rows].tolist() if text else column[rows]
-    return tree
+def _read(column: Any, rows: slice) -> Any:
+    return column.asstr()[rows].tolist() if h5py.check_string_dtype(column.dtype) else column[rows]

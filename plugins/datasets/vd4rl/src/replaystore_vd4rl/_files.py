@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from replaystore_datasets import make_episode, reading
+from replaystore_datasets import hdf5_arrays, make_episode, reading
 
 _FLAGS = ("is_first", "is_last", "is_terminal")
 _FIRST, _MIDDLE, _LAST = range(3)
@@ -57,7 +57,7 @@ def hdf5_episodes(paths: Sequence[Path]) -> Iterator[dict[str, Any]]:
 def _pieces(path: Path) -> list[_Piece]:
     with reading(path), h5py.File(path, "r") as file:
         _require(file, "observation", "action", "reward", "step_type")
-        _same_length(file)
+        _same_length(hdf5_arrays(file))
         kinds = file["step_type"][()].reshape(len(file["step_type"]))
         if len(kinds) < 1 or not np.isin(kinds, (_FIRST, _MIDDLE, _LAST)).all():
             raise ValueError("'step_type' is empty, or has values other than 0, 1 and 2")
