@@ -16,7 +16,6 @@ from replaystore._buffer.priority_updates import flatten_update, takes_prioritie
 from replaystore._buffer.random_stream import RandomStream
 from replaystore._buffer.settings import Settings
 from replaystore._buffer.shares import Share, draw_share
-from replaystore._buffer.writers import Immutable
 from replaystore._checkpoint.manifest import BufferRecord
 from replaystore._checkpoint.parts import Part, Resume
 from replaystore._checkpoint.saveable import Saveable
@@ -27,6 +26,7 @@ from replaystore._plugins.components import build
 from replaystore._plugins.options import validate
 from replaystore._protocols import Checkpointer, Engine, Sampler, Storage, SupportsEngine, Writer
 from replaystore._storage.stream import DONE_KEY
+from replaystore._storage.writers import Immutable
 
 Transform = Callable[[Any], Any]
 WriterId = str | int | None

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 
 from replaystore._buffer import batches
-from replaystore._buffer.episodes import Episodes, check_ends, done_column
+from replaystore._buffer.episodes import Episodes
 from replaystore._buffer.priority_updates import ranking_sampler
 from replaystore._buffer.settings import Settings
 from replaystore._buffer.writer_streams import WriterStreams
-from replaystore._buffer.writers import READ_ONLY
 from replaystore._checkpoint.parts import Resume
 from replaystore._data.dtypes import Array, Columns
 from replaystore._data.names import Key
@@ -28,11 +27,13 @@ from replaystore._errors import (
 from replaystore._forking import watch_forks
 from replaystore._plugins.components import describe
 from replaystore._protocols import Draw, Sampler, Storage, SupportsState, SupportsWindows, Writer
+from replaystore._sampling.ends import check_ends, done_column
 from replaystore._sampling.n_step import NStep
 from replaystore._sampling.per_storage import PerStorage
 from replaystore._sampling.simple import WithoutReplacement
 from replaystore._storage.base import select_columns
 from replaystore._storage.stream import Stream, assign_rows
+from replaystore._storage.writers import READ_ONLY
 
 _MOST_WINDOWS_PASSED = 100
 
@@ -217,9 +218,7 @@ class LocalEngine:
         """Read slices or n-step rows, in which slot -1 is past the end of an episode."""
         storage = self._storage
         if reading.n_step is not None:
-            windows = reading.n_step.windows(storage, slots)
-            check_ends(storage, reading.done, windows[windows >= 0], {})
-            columns, facts = reading.n_step.gather(storage, windows, names)
+            columns, facts = reading.n_step.gather(storage, slots, names)
             info |= facts
             return columns
         real = info["mask"].reshape(-1) if "mask" in info else None

@@ -7,7 +7,7 @@ from weakref import WeakSet
 from replaystore._buffer.settings import Settings
 from replaystore._errors import ConfigError
 from replaystore._protocols import Storage, Writer
-from replaystore._storage.stream import Stream, Tail
+from replaystore._storage.stream import Stream
 
 
 class WriterStreams:
@@ -39,13 +39,13 @@ class WriterStreams:
     def _new(self) -> Stream:
         return Stream(*self._arguments)
 
-    def open_episodes(self) -> list[tuple[str | int | None, list[Tail]]]:
+    def open_episodes(self) -> list[tuple[str | int | None, list[Any]]]:
         """Each writer's tails. Threads have no lasting name, so two of them are not told apart."""
         threads = [self._unclaimed] if self._unclaimed else list(self._of_threads)
         streams: list[tuple[Any, Stream]] = [(None, s) for s in threads if self._is_open(s)]
         streams = streams if len(streams) == 1 else []
         streams += [(name, s) for name, s in list(self._named.items()) if self._is_open(s)]
-        return [(name, stream.tails) for name, stream in streams]
+        return [(name, [(int(e), int(step)) for e, step in s.tails]) for name, s in streams]
 
     def _is_open(self, stream: Stream) -> bool:
         current = stream.generation == self._storage.ledger.generation
@@ -57,7 +57,7 @@ class WriterStreams:
             stream = self._new()
             stream.sync(self._storage, self._storage.schema)
             pairs = zip(tails, stream.tails, strict=True)
-            stream.tails = [(int(episode), int(step)) for (episode, step), _ in pairs]
+            stream.restart([(int(episode), int(step)) for (episode, step), _ in pairs])
             if not all(
                 0 <= n <= self._storage.ledger.newest_write_id for t in stream.tails for n in t
             ):

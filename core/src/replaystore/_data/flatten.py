@@ -37,7 +37,7 @@ class Flattener:
     def __call__(self, data: Any, dims: int) -> tuple[Columns, Batch]:
         """Return the columns, with the `dims` batch dimensions merged, and those dimensions."""
         batch: Batch = ()
-        if dims and type(data) is not TensorDict:
+        if dims and type(data) not in (TensorDict, dict):
             rows = containers.separate_rows(data)
             if rows is not None and not self._is_batch_of_columns(rows):
                 return self._stack(rows, dims)
@@ -69,7 +69,10 @@ class Flattener:
         return as_columns
 
     def _batch_shape(self, data: Any, dims: int) -> Batch:
-        if type(data) is TensorDict or containers.container_type(data) in containers.TENSORDICTS:
+        kind = type(data)
+        if kind is TensorDict or (
+            kind is not dict and containers.container_type(data) in containers.TENSORDICTS
+        ):
             batch = tuple(data.batch_size)
             if len(batch) < dims:
                 raise SchemaError(
@@ -134,7 +137,10 @@ class _BranchPlan:
         return steps
 
     def collect(self, data: Any, batch: Batch, columns: Columns) -> None:
-        items = data._tensordict if type(data) is TensorDict else self._children(data)
+        kind = type(data)
+        items = data if kind is dict else data._tensordict if kind is TensorDict else None
+        if items is None:
+            items = self._children(data)
         if len(items) != len(self._keys):
             raise self._mismatch(items)
         flat = len(batch) == 1
@@ -152,7 +158,10 @@ class _BranchPlan:
                     except (RuntimeError, TypeError):
                         pass  # It needs grad, or has a device, dtype or layout that NumPy lacks.
                 if type(array) is not ndarray or array.dtype is not dtype or array.shape != shape:
-                    columns[name] = convert(value, batch)
+                    if flags and type(value) is bool and not shape:
+                        columns[name] = flags[value]
+                    else:
+                        columns[name] = convert(value, batch)
                 elif flat:
                     columns[name] = array
                 elif batch:

@@ -39,7 +39,7 @@ def not_dense(path: Path) -> SchemaError:
 
 def unwrap(value: Any) -> Any:
     """The Python values inside a TensorDict's non-tensor entry, nested by its batch size."""
-    if is_non_tensor(value):
+    if type(value) is not torch.Tensor and is_non_tensor(value):
         return value.tolist() if value.batch_size else value.data
     return value
 
@@ -52,6 +52,8 @@ def leading_shape(value: Any, dims: int, path: Path) -> Batch:
     """The first `dims` sizes of a column, however it is held."""
     if dims == 0:
         return ()
+    if type(value) is np.ndarray and value.ndim >= dims:
+        return value.shape[:dims]
     value = unwrap(value)
     if is_nested(value):
         value = value.unbind()
@@ -113,8 +115,14 @@ class LeafConverter:
     def __init__(self, path: Path, field: Field, keep_device: bool) -> None:
         self._path, self._field, self._keep_device = path, field, keep_device
         self._kind = field.kind
+        single = field.kind == "tensor" and not field.shape and field.column_dtype.names is None
+        self._scalar_dtype = field.column_dtype if single else None
 
     def __call__(self, value: Any, batch: Batch) -> Any:
+        if self._scalar_dtype is not None and not batch:
+            column = _exact_scalar(value, self._scalar_dtype)
+            if column is not None:
+                return column
         if self._kind == "tensor":
             return self._fixed(value, batch)
         convert = {"ragged": self._ragged, "json": self._json, "object": copy_object}[self._kind]
@@ -187,6 +195,20 @@ class LeafConverter:
             fixes.append({"dtype": self._field.dtype, "round": True})
         problem = f"these {given} values would change if stored as {self._field.dtype}"
         return refusal(self._path, problem, *fixes)
+
+
+def _exact_scalar(value: Any, dtype: np.dtype[Any]) -> Array | None:
+    """A number as a column of one row, if that plainly keeps its value. Environments give these."""
+    kind = type(value)
+    if kind is dtype.type or (kind is float and dtype.type is np.float64):
+        return np.array([value], dtype)
+    # Within these bounds NumPy neither warns nor raises, and Python compares exactly.
+    if (kind in (float, int) and dtype.kind == "f" and -65504 <= value <= 65504) or (
+        kind is int and dtype.type is np.int64 and -(2**63) <= value < 2**63
+    ):
+        column = np.array([value], dtype)
+        return column if column.item() == value else None
+    return None
 
 
 def _is_text_array(value: Any) -> bool:

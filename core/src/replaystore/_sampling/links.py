@@ -47,16 +47,9 @@ class Links:
             self._forget()
         changed, self._seen = ledger.changed_since(self._seen), -1
         if len(changed) <= _FEW_ROWS:
-            touched = self._update_few(ledger, changed.tolist())
+            flipped = self._flip_few(ledger, self._update_few(ledger, changed.tolist()))
         else:
-            touched = self._update_many(ledger, changed)
-        starts = self.ahead[touched] == self._span
-        if self._pad:
-            leaders = self._leader[touched]
-            starts |= (leaders < 0) | ledger.last[leaders]
-        flipped = touched[starts != self.starts[touched]]
-        self.starts[touched] = starts
-        self.count += 2 * int(np.count_nonzero(self.starts[flipped])) - len(flipped)
+            flipped = self._flip_many(ledger, self._update_many(ledger, changed))
         if self._flipped is not None:
             self._flipped = (
                 [*self._flipped, flipped] if len(self._flipped) < _MOST_UNCOLLECTED else None
@@ -82,11 +75,21 @@ class Links:
             for position in range(1, self._span):
                 windows[:, position] = follower.take(windows[:, position - 1])
         lengths = self.ahead.take(first)
-        if lengths.min() < self._span:
+        if np.count_nonzero(lengths < self._span):
             windows[self._positions >= lengths] = -1
         return windows
 
-    def _update_few(self, ledger: Ledger, changed: list[int]) -> Array:
+    def walk(self, starts: Array) -> tuple[Array, Array]:
+        """Like `windows`, but [span, len(starts)] and staying on the last step. And the lengths."""
+        lengths = self.ahead.take(starts)
+        path = np.empty((self._span, len(starts)), np.int64)
+        path[0] = starts
+        for position in range(1, self._span):
+            path[position] = self._follower.take(path[position - 1])
+            np.copyto(path[position], path[position - 1], where=lengths <= position)
+        return path, lengths
+
+    def _update_few(self, ledger: Ledger, changed: list[int]) -> set[int]:
         follower, leader, ahead = self._follower.data, self._leader.data, self.ahead.data
         episode, step, last = ledger.episode.data, ledger.step.data, ledger.last.data
         touched = set(changed)
@@ -111,7 +114,31 @@ class Links:
                     touched.add(slot)
                 ahead[slot] = steps
                 slot = leader[slot]
-        return np.array(list(touched), np.int64)
+        return touched
+
+    def _flip_few(self, ledger: Ledger, touched: set[int]) -> Array:
+        """Bring `starts` in line for these slots, and return those that changed."""
+        flipped = []
+        for slot in touched:
+            starts = self.ahead.item(slot) == self._span
+            if self._pad and not starts:
+                leader = self._leader.item(slot)
+                starts = leader < 0 or ledger.last.item(leader)
+            if starts != self.starts.item(slot):
+                self.starts[slot] = starts
+                self.count += 1 if starts else -1
+                flipped.append(slot)
+        return np.array(flipped, np.int64)
+
+    def _flip_many(self, ledger: Ledger, touched: Array) -> Array:
+        starts = self.ahead[touched] == self._span
+        if self._pad:
+            leaders = self._leader[touched]
+            starts |= (leaders < 0) | ledger.last[leaders]
+        flipped: Array = touched[starts != self.starts[touched]]
+        self.starts[touched] = starts
+        self.count += 2 * int(np.count_nonzero(self.starts[flipped])) - len(flipped)
+        return flipped
 
     def _update_many(self, ledger: Ledger, changed: Array) -> Array:
         follower, leader, ahead = self._follower, self._leader, self.ahead

@@ -10,7 +10,10 @@ from replaystore._data.schema import Schema
 from replaystore._data.tensors import cast_exactly, on_host, to_tensor
 from replaystore._errors import SchemaError
 from replaystore._protocols import Storage
+from replaystore._sampling.ends import check_ends
 from replaystore._sampling.links import Links
+
+_FLOAT64 = np.dtype(np.float64)
 
 
 class NStep:
@@ -30,40 +33,47 @@ class NStep:
                 f"n_step sums the fixed-shape key {(group, 'reward')}, but the rows have only "
                 f"{list(schema.fields)}."
             )
-        self._names, self._steps = tuple(schema.fields), steps
+        self._all, self._done, self._steps = self._by_row(list(schema.fields)), done, steps
+        self._positions = np.arange(steps)[:, None]
         self._links = Links(len(storage.ledger.last), steps)
         self._discounts = gamma ** np.arange(steps + 1)
 
-    def windows(self, storage: Storage, slots: Array) -> Array:
-        self._links.update(storage.ledger)
-        return self._links.windows(slots)
-
     def gather(
-        self, storage: Storage, windows: Array, names: Sequence[str] | None
+        self, storage: Storage, slots: Array, names: Sequence[str] | None
     ) -> tuple[Columns, dict[str, Array]]:
-        names = self._names if names is None else names
-        real = windows >= 0
-        counts = real.sum(axis=1)
-        first, final = windows[:, 0].copy(), windows[np.arange(len(windows)), counts - 1]
-        later = [name for name in names if name in self._later and name not in self._rewards]
-        columns = storage.gather(first, [name for name in names if name not in self._later])
-        columns |= storage.gather(final, later)
-        rewards = storage.gather(windows[real], [name for name in names if name in self._rewards])
-        for name, column in rewards.items():
-            columns[name] = self._discounted(column, real, counts)
-        steps = counts[:, None]
-        info = {"steps_to_next_obs": steps, "gamma": self._discounts[steps].astype(np.float32)}
-        return columns, info
+        own, later, rewards = self._all if names is None else self._by_row(names)
+        self._links.update(storage.ledger)
+        path, counts = self._links.walk(slots)
+        steps = path.reshape(-1)
+        along = storage.gather(steps, list({self._done, *rewards}))
+        check_ends(storage, self._done, steps, along)
+        columns = storage.gather(slots, own) | storage.gather(path[-1], later)
+        for name in rewards:
+            columns[name] = self._discounted(along[name], counts)
+        taken = counts.astype(np.int64)[:, None]
+        gammas = self._discounts.take(taken).astype(np.float32)
+        return columns, {"steps_to_next_obs": taken, "gamma": gammas}
 
-    def _discounted(self, column: Any, real: Array, counts: Array) -> Any:
+    def _by_row(self, names: Sequence[str]) -> tuple[list[str], list[str], list[str]]:
+        """The columns that come from the first step, those from the last, and the sums."""
+        return (
+            [name for name in names if name not in self._later],
+            [name for name in names if name in self._later and name not in self._rewards],
+            [name for name in names if name in self._rewards],
+        )
+
+    def _discounted(self, column: Any, counts: Array) -> Any:
         rewards = on_host(column)
-        wide = cast_exactly(rewards, np.dtype(np.float64), rounding=True)
-        if wide is None:
+        wide = rewards.astype(np.float64) if rewards.dtype.kind in "biuf" else None
+        if wide is None and (wide := cast_exactly(rewards, _FLOAT64, rounding=True)) is None:
             raise SchemaError(f"n_step cannot sum rewards of dtype {rewards.dtype}.")
-        weights = self._discounts[np.nonzero(real)[1]].reshape(-1, *[1] * (wide.ndim - 1))
-        sums = np.add.reduceat(wide * weights, np.cumsum(counts) - counts)
+        by_step = wide.reshape(self._steps, len(counts), -1)
+        by_step[self._positions >= counts] = 0
+        by_step *= self._discounts[:-1, None, None]
+        sums = np.add.reduce(by_step)
         # Integer and half-precision rewards could not hold a discounted sum.
-        sums = sums if rewards.dtype == np.float64 else sums.astype(np.float32)
+        sums = sums if rewards.dtype == _FLOAT64 else sums.astype(np.float32)
+        sums = sums.reshape(len(counts), *rewards.shape[1:])
         return sums if isinstance(column, np.ndarray) else to_tensor(sums).to(column.device)
 
 

@@ -33,19 +33,24 @@ class Uniform(Component):
     ) -> Draw:
         length = len(storage)
         if among is None:
-            return Draw(rng.integers(0, length, batch_size))
+            return Draw(_any_slots(length, batch_size, rng))
         tries = (batch_size + 8) * length * 5 // (4 * among.count)
         if tries > length:
             return Draw(rng.choice(np.flatnonzero(among.starts), batch_size))
         slots = _NO_SLOTS
         while len(slots) < batch_size:
-            drawn = rng.integers(0, length, tries)
+            drawn = _any_slots(length, tries, rng)
             drawn = drawn[among.starts.take(drawn)]
             slots = np.concatenate([slots, drawn]) if len(slots) else drawn
         return Draw(slots[:batch_size])
 
     def odds(self, storage: Storage, among: Links | None = None) -> Odds:
         return Odds(len(storage) if among is None else among.count, 1, None)
+
+
+def _any_slots(length: int, count: int, rng: np.random.Generator) -> Array:
+    """Twice as quick as `rng.integers`. Odds differ by at most one part in 2**53 / length."""
+    return (rng.random(count) * length).astype(np.int64)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Plans writes: where rows go, and which episode each one continues."""
+"""Plans writes: where rows go, with which marks, and the counters that they leave."""
 
 from typing import Any
 
@@ -21,9 +21,10 @@ from replaystore._storage.ledger import (
     WRITE_ID,
     Write,
 )
+from replaystore._storage.tails import Marks, follow, follow_alone
+from replaystore._storage.writers import RoundRobin
 
 DONE_KEY = ("next", "done")
-Tail = tuple[int, int]  # An environment's open episode and next step; (0, 0) if it has none.
 
 
 class Stream:
@@ -31,12 +32,17 @@ class Stream:
 
     def __init__(self, writer: Writer | None, done_key: Key, num_envs: int | None) -> None:
         self._writer: Any = writer
+        self._ring = type(writer) is RoundRobin  # Which need not be asked until it wraps.
         self._done_key, self._num_envs = done_key, num_envs
-        self.tails: list[Tail] = [(0, 0)] * (num_envs or 1)
-        self._planned = self.tails
+        self.restart([(0, 0)] * (num_envs or 1))
         self.generation = -1
         self._done_name: str | None = None
         self._flag: str | None = None  # The same name, if the column is one bool a row on the host.
+
+    def restart(self, tails: Any) -> None:
+        # A lone environment's tail is quicker as a tuple, and several are as an array.
+        self.tails: Any = list(tails) if self._num_envs is None else np.array(tails, np.int64)
+        self._planned = self.tails
 
     def advance(self) -> None:
         """Accept the latest plan, once it is written."""
@@ -45,7 +51,7 @@ class Stream:
     def sync(self, storage: Storage, schema: Schema | None) -> None:
         """Begin afresh in a storage whose rows were replaced."""
         self.generation = storage.ledger.generation
-        self.tails = [(0, 0)] * len(self.tails)
+        self.restart([(0, 0)] * len(self.tails))
         name = schema.find(self._done_key) if schema else None
         field = schema.fields[name] if schema and name else None
         self._done_name = name if field and field.kind == "tensor" else None
@@ -67,23 +73,28 @@ class Stream:
         first = counters[WRITE_ID] + 1
         if self._num_envs is None:
             count = batch[0] if batch else 1
-            marks = self._follow_one(first, count, columns)
+            ends = columns[self._flag] if self._flag else self._ends(columns, count)
+            marks, tail = follow_alone(self.tails[0], first, ends.tobytes())
+            self._planned = [tail]
         else:
-            envs = list(range(self._num_envs)) if env_ids is None else env_ids
-            if batch[0] != len(envs):
+            envs = self._num_envs if env_ids is None else len(env_ids)
+            if batch[0] != envs:
                 raise SchemaError(
-                    f"The first dimension must count the {len(envs)} environments, but the batch "
+                    f"The first dimension must count the {envs} environments, but the batch "
                     f"has shape {list(batch)}. add() takes [envs]; extend() takes [envs, time]."
                 )
             count = batch[0] * (batch[1] if batch[1:] else 1)
-            if count > len(envs):
+            if count > envs:
                 columns = take(columns, np.arange(count).reshape(batch).T.reshape(-1))
-            marks = self._follow(first, self._ends(columns, count), envs)
+            marks = self._follow_envs(first, count, columns, env_ids)
 
-        places = self._writer.place(storage, columns, count)
         length, cursor, capacity = counters[LENGTH], counters[CURSOR], storage.capacity
         stop = cursor + count
-        if type(places) is range and places == range(cursor, stop) and stop <= (capacity or stop):
+        in_order = stop <= (capacity or stop)
+        if not (in_order and self._ring):
+            places = self._writer.place(storage, columns, count)
+            in_order = in_order and type(places) is range and places == range(cursor, stop)
+        if in_order:
             slots = np.arange(cursor, stop)
             totals = (
                 stop if stop > length else length,
@@ -93,9 +104,8 @@ class Stream:
                 counters[SCATTERED],
             )
             where = cursor if count == 1 and self._num_envs is None else slice(cursor, stop)
-            return tuple.__new__(
-                Write, (slots, columns, where, marks, totals, slots, None)
-            )  # Quicker.
+            # Quicker than the constructor.
+            return tuple.__new__(Write, (slots, columns, where, marks, totals, slots, None))
         return self._scatter(storage, np.asarray(places, np.int64), columns, marks, count)
 
     def _scatter(
@@ -126,7 +136,10 @@ class Stream:
             columns = take(columns, rows)
         live = slots[slots < len(storage)]
         first, ends = ledger.newest_write_id + 1, self._ends(columns, len(slots))
-        _, episodes, steps, _ = self._follow(first + len(live), ends[len(live) :], [0])
+        (_, episodes, steps, _), after = follow(
+            np.array(self.tails), first + len(live), ends[len(live) :]
+        )
+        self._planned = [(after.item(0), after.item(1))]
         if self._done_name is None:
             ends[: len(live)] = ledger.last[live]
         marks = (
@@ -141,48 +154,20 @@ class Stream:
     def _ends(self, columns: Columns, count: int) -> Array:
         if self._done_name is None or not count:
             return np.zeros(count, bool)
+        if self._flag is not None:
+            return columns[self._flag].reshape(-1).view(np.uint8).astype(bool)
         return any_in_row(on_host(columns[self._done_name]))
 
-    def _follow_one(self, first: int, count: int, columns: Columns) -> tuple[Any, Any, Any, Any]:
-        """`_follow` for one environment, with less array work for up to one episode end."""
-        flags = (columns[self._flag] if self._flag else self._ends(columns, count)).tobytes()
-        episode, step = self.tails[0]
-        episode = episode or first
-        if count == 1:
-            self._planned = [(0, 0) if flags[0] else (episode, step + 1)]
-            return first, episode, step, flags[0]
-        ended = count - flags.count(0)
-        if not count or ended > 1 or (ended and 1 not in flags):
-            return self._follow(first, self._ends(columns, count), [0])
-        ids, steps = np.arange(first, first + count), np.arange(step, step + count)
-        if not ended:
-            self._planned = [(episode, step + count)]
-            return ids, episode, steps, False
-        split = flags.index(1) + 1
-        episodes = np.full(count, episode)
-        episodes[split:], steps[split:] = first + split, np.arange(count - split)
-        self._planned = [(first + split, count - split) if split < count else (0, 0)]
-        return ids, episodes, steps, np.frombuffer(flags, bool)
-
-    def _follow(self, first: int, ends: Array, envs: list[int]) -> tuple[Any, Any, Any, Any]:
-        """Marks for rows that come one step of each of `envs` after another."""
-        self._planned = tails = self.tails.copy()
-        ids = np.arange(first, first + len(ends))
-        if not len(ends):
-            return ids, ids, ids, ends
-        grid, ended = ids.reshape(-1, len(envs)), ends.reshape(-1, len(envs))
-        open_episodes, open_steps = np.array([tails[env] for env in envs]).T
-        begins = np.concatenate([[open_episodes == 0], ended[:-1]])
-        # Write ids grow, so the running maximum is the latest beginning.
-        episodes = np.maximum.accumulate(np.where(begins, grid, open_episodes), axis=0)
-        origins = np.where(episodes < first, grid[0] - open_steps * len(envs), episodes)
-        steps = (grid - origins) // len(envs)
-        finals = zip(
-            envs, ended[-1].tolist(), episodes[-1].tolist(), steps[-1].tolist(), strict=True
-        )
-        for env, done, episode, step in finals:
-            tails[env] = (0, 0) if done else (episode, step + 1)
-        return ids, episodes.reshape(-1), steps.reshape(-1), ends
+    def _follow_envs(
+        self, first: int, count: int, columns: Columns, env_ids: list[int] | None
+    ) -> Marks:
+        ends = self._ends(columns, count)
+        if env_ids is None:
+            marks, self._planned = follow(self.tails, first, ends)
+        else:
+            self._planned = self.tails.copy()
+            marks, self._planned[env_ids] = follow(self.tails[env_ids], first, ends)
+        return marks
 
 
 def assign_rows(storage: Storage, stream: Stream, index: Any, data: Any) -> None:

@@ -39,7 +39,7 @@ class TensorStorage(BaseStorage):
 
     _columns: Columns
     _on_device: "dict[str, _DeviceColumn]"
-    _packed: dict[str, str]
+    _packed: dict[str, tuple[str, Any]]  # The part of the record, and the dtype of a whole row.
     _rows: Array
     _bytes: memoryview
     _whole_rows: Callable[[Columns], Any] | None
@@ -67,45 +67,63 @@ class TensorStorage(BaseStorage):
     def _pack(self, fields: dict[str, Field], capacity: int) -> None:
         """Lay small fields side by side, so that a random row costs one trip to memory."""
         widest_first = sorted(fields, key=lambda name: -fields[name].column_dtype.itemsize)
-        self._packed = {name: f"f{i}" for i, name in enumerate(widest_first)}
-        parts = [(self._packed[n], fields[n].column_dtype, fields[n].shape) for n in widest_first]
-        self._record = np.dtype(parts, align=True)
-        self._rows = np.zeros(capacity, f"V{self._record.itemsize}")
+        typed, opaque = [], []
+        for position, name in enumerate(widest_first):
+            field, part = fields[name], f"f{position}"
+            row = np.dtype((field.column_dtype, field.column_shape))
+            # NumPy copies a strided column faster as one item a row than as short rows.
+            as_item = field.row_bytes > field.column_dtype.itemsize
+            self._packed[name] = part, row if as_item else None
+            typed.append((part, row))
+            opaque.append(np.dtype(f"V{field.row_bytes}") if as_item else row)
+        layout: Any = np.dtype(typed, align=True)
+        offsets = [layout.fields[part][1] for part in layout.names]
+        self._record = np.dtype(
+            {"names": layout.names, "formats": opaque, "offsets": offsets}
+            | {"itemsize": layout.itemsize}
+        )
+        self._rows = np.zeros(capacity, f"V{layout.itemsize}")
         self._bytes = self._rows.view(np.uint8).data
-        records = self._rows.view(self._record)
-        self._columns = {name: records[part] for name, part in self._packed.items()}
+        records = self._rows.view(layout)
+        self._columns = {name: records[part] for name, (part, _) in self._packed.items()}
 
     def read(self, slots: Array, keys: Sequence[str]) -> Columns:
-        columns = self.read_on_device(slots, keys)
-        return {n: on_host(c) for n, c in columns.items()} if self._on_device else columns
-
-    def read_on_device(self, slots: Array, keys: Sequence[str]) -> Columns:
-        columns: dict[str, Any] = {}
-        records, index, packed = None, None, self._packed
+        columns, packed, records = {}, self._packed, None
         for name in keys:
-            if name in packed:
+            if name in packed and len(keys) > 1:
                 if records is None:
                     records = self._rows.take(slots).view(self._record)
-                columns[name] = records[packed[name]].copy()
+                part, as_row = packed[name]
+                column = records[part].copy()
+                columns[name] = column if as_row is None else column.view(as_row)
+            elif name in packed:
+                columns[name] = self._columns[name][slots]  # `take` would copy a strided column.
             elif name in self._on_device:
-                index = torch.tensor(slots, device=self.device) if index is None else index
-                columns[name] = self._on_device[name].read(index)
+                columns[name] = on_host(self.read_on_device(slots, [name])[name])
             else:
                 columns[name] = self._columns[name].take(slots, 0)
         return columns
 
+    def read_on_device(self, slots: Array, keys: Sequence[str]) -> Columns:
+        index = torch.tensor(slots, device=self.device)
+        columns: dict[str, Any] = {}
+        for name in keys:
+            there = self._on_device.get(name)
+            columns[name] = there.read(index) if there else self._columns[name].take(slots, 0)
+        return columns
+
     def write(self, slots: Array, columns: Columns) -> None:
         start, count, stored = slots.item(0), len(slots), self._columns
-        where = slice(start, start + count) if slots.item(-1) - start == count - 1 else slots
         if count == 1 and self._whole_rows is not None:
             try:  # One copy of the joined fields costs less than an assignment for each.
                 row = b"".join(self._whole_rows(columns))
             except TypeError:
                 pass  # A column is not contiguous.
             else:
-                offset = start * self._record.itemsize
+                offset = start * self._rows.itemsize
                 self._bytes[offset : offset + len(row)] = row
                 return
+        where = slice(start, start + count) if slots.item(-1) - start == count - 1 else slots
         if not self._on_device:
             for name, column in columns.items():
                 if count > _MANY_ROWS and name in self._packed:
