@@ -60,7 +60,7 @@ def test_plain_columns_are_in_slot_order(path):
 def test_groups_offsets_and_load_episodes_agree(path, small_chunks, episode):
     buffer = make_buffer(150)
     buffer.extend(steps(0, 173, episode))
-    buffer.save(path, episode_groups=True, compression="lzf")
+    buffer.save(path, episode_groups=True, codec="lzf")
     expected = [ids(each) for each in buffer.episodes()]
     assert [ids(each) for each in rs.load_episodes(path)] == expected
     with h5py.File(path) as file:
@@ -75,7 +75,7 @@ def test_groups_offsets_and_load_episodes_agree(path, small_chunks, episode):
 def test_text_and_ragged_fields_in_h5py(path, small_chunks):
     buffer = make_buffer(40, schema=RAGGED)
     buffer.extend(varied(0, 40))
-    buffer.save(path, episode_groups=True, compression="gzip", shuffle=True)
+    buffer.save(path, episode_groups=True, codec={"type": "gzip", "shuffle": True})
     with h5py.File(path) as file:
         assert file["text"].asstr()[:].tolist() == [f"né {i}" for i in range(40)]
         rows = np.split(file["tokens"][:], np.cumsum(file["tokens@shape"][:-1, 0]))
@@ -101,7 +101,7 @@ def test_compression_options_reach_the_datasets(path, tmp_path):
     buffer = make_buffer(400)
     buffer.extend({"frame": np.zeros((400, 500), np.int16)})
     buffer.save(tmp_path / "plain.hdf5")
-    buffer.save(path, compression="gzip", compression_opts=9, shuffle=True, chunk_bytes=50_000)
+    buffer.save(path, codec={"type": "gzip", "level": 9, "shuffle": True}, chunk_bytes=50_000)
     with h5py.File(path) as file:
         frame = file["frame"]
         assert (frame.compression, frame.compression_opts, frame.shuffle) == ("gzip", 9, True)
@@ -113,9 +113,8 @@ def test_compression_options_reach_the_datasets(path, tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        {"compression": "szip"},
-        {"compression_opts": 3, "compression": "lzf"},
-        {"shuffle": True},
+        {"codec": "zstd"},
+        {"codec": {"type": "lzf", "level": 3}},
         {"chunk_bytes": 2**40},
         {"episode_groups": True, "compact": False},
     ],
@@ -191,10 +190,18 @@ def test_a_second_save_keeps_the_link_and_the_mode(path):
     assert (link.is_symlink(), len(rs.load(path)), path.stat().st_mode & 0o777) == (True, 0, 0o640)
 
 
-def test_inspect_and_verify_need_no_torch(path):
+def test_reading_needs_neither_torch_nor_posix(path):
     interleaved().save(path)
     code = """
-        import sys, replaystore as rs
+        import os, sys, h5py, pytest, replaystore as rs
+        from replaystore.formats import Location
+        sys.platform, sys.modules["fcntl"] = "win32", None
+        del os.pread, os.preadv, os.pwrite, os.getuid, os.O_NOFOLLOW
+        from replaystore_h5 import _checkpointer, _locks
         print(rs.verify(sys.argv[1]).length, "torch" in sys.modules)
+        with pytest.raises(rs.ConfigError, match="Linux or macOS"):
+            _checkpointer.H5Checkpointer().save(Location.of(sys.argv[1]), None)
+        with pytest.raises(rs.ConfigError, match="Linux or macOS"):
+            _locks.claim(None, True)
     """
     assert run_python(code, path).stdout.split() == ["300", "False"]

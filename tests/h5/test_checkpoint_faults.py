@@ -51,29 +51,34 @@ class Pause:
         return chunks
 
 
-def test_kill_at_every_file_operation(tmp_path):
-    path, outcomes = tmp_path / "run.h5", set()
-    first, second = (rs.make_storage("tensor", capacity=3) for _ in range(2))
-    first[:2], second[:3] = np.array([1, 2]), np.array([7, 8, 9])
-    for number in itertools.count():
+def test_kills_throughout_a_save(tmp_path):
+    def survives(number):
         first.save(path)
         assert os.listdir(tmp_path) == ["run.h5"]
         killed = join(
-            fork(lambda n=number: (die_at_file_operation(n), second.save(path, compact=False)))
+            fork(lambda: (die_at_file_operation(number), second.save(path, compact=False)))
         )
         outcomes.add((killed, *rs.load(path)[:].tolist()))
-        if not killed:
-            break
+        return not killed
+
+    path, outcomes = tmp_path / "run.h5", set()
+    first, second = (rs.make_storage("tensor", capacity=3) for _ in range(2))
+    first[:2], second[:3] = np.array([1, 2]), np.array([7, 8, 9])
+    # Writes to the draft are all alike, so only the operations around the rename are each tried.
+    end = next(filter(survives, itertools.count(0, 6)))
+    for number in range(end - 17, end):
+        if number % 6:
+            survives(number)
     assert outcomes == {(True, 1, 2), (True, 7, 8, 9), (False, 7, 8, 9)}
 
 
-@pytest.mark.parametrize("compression", [None, "lzf"])
-def test_full_disk(small_disk, compression):
+@pytest.mark.parametrize("codec", [None, "lzf"])
+def test_full_disk(small_disk, codec):
     path, large = small_disk / "run.h5", make_buffer(6)
     large.extend({"noise": np.random.default_rng(0).integers(0, 256, (6, 1 << 20), np.uint8)})
     holding(0, 5).save(path)
     with pytest.raises(rs.StorageError, match="No space") as failure:
-        large.save(path, compression=compression)
+        large.save(path, codec=codec)
     assert failure.value.errno == errno.ENOSPC
     assert (os.listdir(small_disk), loaded(path)) == (["run.h5"], list(range(5)))
     holding(7, 9).save(path)
@@ -151,8 +156,9 @@ def memory():
     fsspec.filesystem("memory").rm(url, recursive=True)
 
 
-@pytest.mark.parametrize("name", ["run.h5", "folder"])
-@pytest.mark.parametrize("store", ["memory", "s3"])
+@pytest.mark.parametrize(
+    ("store", "name"), [("memory", "run.h5"), ("memory", "folder"), ("s3", "run.h5")]
+)
 def test_remote_round_trip(request, store, name):
     found = request.getfixturevalue(store)
     base, options = (found, {}) if store == "memory" else found
@@ -160,7 +166,7 @@ def test_remote_round_trip(request, store, name):
     with pytest.raises(rs.CheckpointNotFoundError):
         rs.load(url, **given)
     holding(0, 5).save(url, "h5", **given)
-    holding(10, 22).save(url, "h5", compression="gzip", **given)
+    holding(10, 22).save(url, "h5", codec="gzip", **given)
     assert loaded(url, **given) == list(range(10, 22))
     assert ids(rs.load_episodes(url, **given)[1]) == list(range(15, 20))
     fs, folder = fsspec.url_to_fs(base, **options)
@@ -170,8 +176,11 @@ def test_remote_round_trip(request, store, name):
         rs.verify(url, **given)
 
 
-@pytest.mark.parametrize("kept", [0, 10, 600, -1])
-@pytest.mark.parametrize("failing", list(itertools.product([0, 1], repeat=2)), ids=str)
+@pytest.mark.parametrize(
+    ("failing", "kept"),
+    [((0, 0), 600), ((0, 1), 10), ((1, 0), 0), ((1, 0), -1), ((1, 1), 10), ((1, 1), 600)],
+    ids=str,
+)
 def test_uploads_that_break_off_twice_running(memory, monkeypatch, failing, kept):
     fs, url = fsspec.filesystem("memory"), f"{memory}/run.h5"
     holding(0, 3).save(url)

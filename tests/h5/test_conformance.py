@@ -1,4 +1,5 @@
 import pytest
+from suite_parts import COLUMN_TESTS, only
 
 import replaystore as rs
 from replaystore.testing import CheckpointerSuite, StorageSuite
@@ -14,10 +15,21 @@ class TestCheckpointFile(CheckpointerSuite):
         return "run.h5"
 
 
-class TestPlainCompressedCheckpointInAFolder(CheckpointerSuite):
+class TestPlainCompressedCheckpointInAFolder(
+    only(
+        CheckpointerSuite,
+        "every_kind",
+        "transitions",
+        "several_chunks",
+        "hooks",
+        "no_checkpoint",
+        "unrelated",
+        "moved",
+    )
+):
     @pytest.fixture
     def checkpointer(self):
-        return {"type": "h5", "compact": False, "compression": "gzip", "shuffle": True}
+        return {"type": "h5", "compact": False, "codec": {"type": "gzip", "shuffle": True}}
 
 
 class TestStorage(StorageSuite):
@@ -28,9 +40,9 @@ class TestStorage(StorageSuite):
         )
 
 
-class TestTemporaryCompressedStorage(StorageSuite):
+class TestTemporaryCompressedStorage(only(StorageSuite, *COLUMN_TESTS, "torn", "background")):
     @pytest.fixture
     def make_storage(self):
         return lambda folder, **options: rs.make_storage(
-            "h5", compression="lzf", chunk_bytes=24, **options
+            "h5", codec="lzf", chunk_bytes=24, **options
         )

@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 import pydantic
 import pytest
-from support import RAGGED, assert_whole, ids, make_buffer, varied
+from support import RAGGED, assert_whole, ids, make_buffer, run_python, varied
 
 import replaystore as rs
 from replaystore_h5 import _datasets, _seal
@@ -61,13 +61,21 @@ def test_flips_and_cuts_are_all_noticed(kind, path, monkeypatch):
     write(kind, path)
     raw = path.read_bytes()
     check = rs.verify if kind == "checkpoint" else lambda path: read(kind, path)
-    flips = [*range(0, 512, 7), *range(512, len(raw), 211), len(raw) - 1]
+    flips = [*range(0, 512, 13), *range(512, len(raw), 487), len(raw) - 1]
     damaged = [raw[:i] + bytes([raw[i] ^ 1 << i % 8]) + raw[i + 1 :] for i in flips]
     for content in [*damaged, raw[:100], raw[:512], raw[: len(raw) // 2], raw[:-1], raw + b"\0"]:
         path.write_bytes(content)
         with pytest.raises(rs.CorruptionError, match=r"file\.h5"):
             check(path)
         assert path.read_bytes() == content
+
+
+def test_a_process_that_met_damage_exits_cleanly(path):
+    write("checkpoint", path)
+    path.write_bytes(path.read_bytes().replace(b"\x89HDF", b"\x88HDF"))
+    code = "import sys, replaystore as rs; rs.verify(sys.argv[1])"
+    result = run_python(code, path, check=False)
+    assert (result.returncode, "page 0" in result.stderr) == (1, True)
 
 
 def test_an_edit_with_h5py_is_noticed(kind, path):

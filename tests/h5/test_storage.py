@@ -32,7 +32,7 @@ def path(tmp_path):
 
 
 @pytest.fixture(params=[None, "gzip"])
-def compression(request):
+def codec(request):
     return request.param
 
 
@@ -55,8 +55,8 @@ def filled(path, **options):
 ELEVEN = [8, 9, 10, 3, 4, 5, 6, 7]
 
 
-def test_reopening_keeps_rows_cursor_episodes_and_side_arrays(path, compression):
-    filled(path, compression=compression).close()
+def test_reopening_keeps_rows_cursor_episodes_and_side_arrays(path, codec):
+    filled(path, codec=codec).close()
     for size in (3, 5):
         with rs.make_storage("h5", path=path) as storage:
             storage.side_array("a/b", size, np.float32)[:] += 1
@@ -67,19 +67,17 @@ def test_reopening_keeps_rows_cursor_episodes_and_side_arrays(path, compression)
     buffer.close()
     assert rows_in(path) == [8, 9, 10, 11, 12, 5, 6, 7]
     with h5py.File(path) as file:
-        assert (file["id"].compression, file["id"].chunks) == (compression, (8,))
+        assert (file["id"].compression, file["id"].chunks) == (codec, (8,))
         assert file["id"][:].tolist() == [8, 9, 10, 11, 12, 5, 6, 7]
         assert file["@side/counters"][0] == 8
 
 
 @pytest.mark.parametrize("mapped", [True, False])
-def test_scattered_use_of_many_chunks(path, compression, mapped, monkeypatch):
+def test_scattered_use_of_many_chunks(path, codec, mapped, monkeypatch):
     monkeypatch.setattr(_columns, "_TRUE_ADDRESSES", mapped)
     monkeypatch.setattr(_columns, "_SPAN_BYTES", 500)
     rng, model = np.random.default_rng(0), steps(0, 3000)
-    with rs.make_storage(
-        "h5", path=path, capacity=3000, compression=compression, chunk_bytes=25
-    ) as storage:
+    with rs.make_storage("h5", path=path, capacity=3000, codec=codec, chunk_bytes=25) as storage:
         storage[:3000] = model
         for count in (1, 40, 2000):
             slots = torch.from_numpy(rng.choice(3000, count, replace=False))
@@ -90,9 +88,9 @@ def test_scattered_use_of_many_chunks(path, compression, mapped, monkeypatch):
         assert np.array_equal(file["next/observation"], model["next", "observation"])
 
 
-def test_overwriting_does_not_grow_the_file(path, compression):
+def test_overwriting_does_not_grow_the_file(path, codec):
     def size_after(laps):
-        with rs.make_storage("h5", path=path, capacity=50, compression=compression) as storage:
+        with rs.make_storage("h5", path=path, capacity=50, codec=codec) as storage:
             for lap in range(laps):
                 blobs = [bytes(900 + lap % 9 * i) for i in range(50)]
                 storage[:50] = {"text": [f"{lap}".ljust(999)] * 50, "blob": blobs}
@@ -162,7 +160,7 @@ def test_exit_closes_it_and_a_childs_exit_does_not(path):
     code = """
         import os, sys, replaystore as rs
         from support import RAGGED, varied
-        options = {"capacity": 9, "schema": RAGGED, "compression": "lzf"}
+        options = {"capacity": 9, "schema": RAGGED, "codec": "lzf"}
         storage = rs.make_storage("h5", path=sys.argv[1], **options)
         storage[:3] = varied(0, 3)
         wait, go = os.pipe()
@@ -182,8 +180,8 @@ def test_dropping_it_closes_it(path):
     assert rows_in(path) == ELEVEN
 
 
-def test_other_openers_and_forked_children_are_refused(path, compression, tmp_path):
-    buffer = filled(path, compression=compression)
+def test_other_openers_and_forked_children_are_refused(path, codec, tmp_path):
+    buffer = filled(path, codec=codec)
 
     def second():
         with pytest.raises(rs.StorageError, match="open in another"):
@@ -218,7 +216,7 @@ def test_a_full_disk_refuses_writes_and_loses_no_row(small_disk):
     path, ballast = small_disk / "rows.h5", small_disk / "ballast"
     ballast.write_bytes(bytes(3 << 20))
     noise = np.random.default_rng(0).integers(0, 256, (90, 100_000), np.uint8)
-    storage = rs.make_storage("h5", path=path, capacity=90, compression="lzf")
+    storage = rs.make_storage("h5", path=path, capacity=90, codec="lzf")
     with pytest.raises(rs.StorageError, match="No space"):
         [storage.set(slot, row) for slot, row in enumerate(noise)]
     with pytest.raises(rs.StorageError, match="No space"):
@@ -233,9 +231,9 @@ def test_a_full_disk_refuses_writes_and_loses_no_row(small_disk):
         assert np.array_equal(storage[:], noise[:count])
 
 
-def test_ctrl_c_inside_libhdf5_finishes_the_write(path, compression, monkeypatch):
+def test_ctrl_c_inside_libhdf5_finishes_the_write(path, codec, monkeypatch):
     buffer, fill, once = (
-        filled(path, compression=compression),
+        filled(path, codec=codec),
         _channels.Sink._fill,
         [signal.SIGINT],
     )

@@ -12,6 +12,7 @@ from replaystore_h5 import _datasets as datasets
 from replaystore_h5 import _places as places
 from replaystore_h5._channels import Sink, Source, uninterrupted
 from replaystore_h5._episodes import EpisodeGroups, offsets_of
+from replaystore_h5._options import DatasetOptions
 from replaystore_h5._seal import HEADER_BYTES, Record, Sealed, seal, title_of
 from replaystore_h5._streams import Stream, StreamReader, StreamWriter
 
@@ -37,7 +38,7 @@ class H5Checkpointer(rs.Component):
     plain copy of each episode.
     """
 
-    class Options(datasets.DatasetOptions):
+    class Options(DatasetOptions):
         compact: bool = True
         episode_groups: bool = False
         done_key: str | tuple[str | int, ...] = ("next", "done")
@@ -64,7 +65,7 @@ class H5Checkpointer(rs.Component):
         with places.replacing(places.file_at(location, "checkpoint")) as descriptor:
             sink = Sink(descriptor)
             with _step(sink):
-                cache = _CACHE_BYTES if self.options.compression else 0
+                cache = _CACHE_BYTES if self.options.codec else 0
                 file = datasets.open_file(sink, "w", cache, 1)
             try:
                 streams = {

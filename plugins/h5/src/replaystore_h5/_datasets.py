@@ -2,10 +2,11 @@
 
 import math
 import re
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, TypeAlias
 
 import h5py
 import numpy as np
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 import replaystore as rs
 from replaystore.formats import dump_document, parse_document
 from replaystore_h5._channels import Channel
+from replaystore_h5._options import MAX_CHUNK_BYTES, DatasetOptions
 from replaystore_h5._seal import FORMAT_VERSION, HEADER_BYTES
 
 Array: TypeAlias = NDArray[Any]
@@ -22,40 +24,27 @@ Array: TypeAlias = NDArray[Any]
 MANIFEST = "@manifest"
 TEXT: np.dtype[Any] = h5py.string_dtype()
 BYTES: np.dtype[Any] = h5py.vlen_dtype(np.uint8)
-_MAX_CHUNK_BYTES = 64 << 20
 _MAX_RANK = 32
 _MAX_RATIO = 1100  # A little over the best that gzip can do.
 _FILTERS = {h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_LZF}
 _UNSPELLABLE = re.compile("[\0\ud800-\udfff]|^\\.$")
 
 
-class DatasetOptions(rs.Options):
-    """The first three are as in h5py. `chunk_bytes` bounds a chunk, which holds whole rows."""
-
-    compression: Literal["gzip", "lzf"] | None = None
-    compression_opts: int | None = pydantic.Field(default=None, ge=0, le=9)
-    shuffle: bool = False
-    chunk_bytes: rs.Count | None = pydantic.Field(default=None, le=_MAX_CHUNK_BYTES)
-
-    @pydantic.model_validator(mode="after")
-    def _filters_agree(self) -> Self:
-        if self.compression_opts is not None and self.compression != "gzip":
-            raise ValueError("'compression_opts' is gzip's level, so it needs compression='gzip'")
-        if self.shuffle and self.compression is None:
-            raise ValueError("'shuffle' only helps compression; set 'compression' too")
-        return self
-
-
 def open_file(channel: Channel, mode: str, cache_bytes: int, cache_slots: int) -> Any:
     """The cache is each dataset's. The version bounds keep files readable by HDF5 1.10."""
-    return h5py.File(
-        channel,
-        mode,
-        libver=("v110", "v110"),
-        userblock_size=HEADER_BYTES if mode == "w" else None,
-        rdcc_nbytes=cache_bytes,
-        rdcc_nslots=cache_slots,
-    )
+    try:
+        return h5py.File(
+            channel,
+            mode,
+            libver=("v110", "v110"),
+            userblock_size=HEADER_BYTES if mode == "w" else None,
+            rdcc_nbytes=cache_bytes,
+            rdcc_nslots=cache_slots,
+        )
+    except BaseException as error:
+        # h5py's frames hold a handle on the channel. If it outlives Python, the exit crashes.
+        traceback.clear_frames(error.__traceback__)
+        raise
 
 
 def stored_form(dtype: str, shape: tuple[int, ...]) -> tuple[np.dtype[Any], tuple[int, ...]]:
@@ -96,7 +85,8 @@ def create(
     dtype, shape = form
     chunk_rows = max(1, chunk_bytes // max(1, math.prod(shape) * dtype.itemsize))
     properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-    plain = options.compression is None and not dtype.hasobject
+    codec = options.codec
+    plain = codec is None and not dtype.hasobject
     if plain and rows:
         properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
     return group.create_dataset(
@@ -105,9 +95,9 @@ def create(
         dtype,
         maxshape=(rows, *(size or None for size in shape)),
         chunks=(min(chunk_rows, rows or chunk_rows), *(s if all(shape) else 1 for s in shape)),
-        compression=options.compression,
-        compression_opts=options.compression_opts,
-        shuffle=options.shuffle and not dtype.hasobject,
+        compression=codec and codec.type,
+        compression_opts=codec and codec.level,
+        shuffle=codec is not None and codec.shuffle and not dtype.hasobject,
         fill_time="never" if plain else None,
         dcpl=properties,
     )
@@ -157,7 +147,7 @@ def _problem(node: Any, dtype: np.dtype[Any] | None, shape: tuple[int, ...] | No
         return f"has shape {node.shape}, not {shape}"
     if properties.get_layout() == h5py.h5d.CHUNKED:
         row = math.prod(node.shape[1:]) * node.dtype.itemsize
-        if math.prod(properties.get_chunk()) * node.dtype.itemsize > max(row, _MAX_CHUNK_BYTES):
+        if math.prod(properties.get_chunk()) * node.dtype.itemsize > max(row, MAX_CHUNK_BYTES):
             return "has chunks of absurd size"
     return None
 

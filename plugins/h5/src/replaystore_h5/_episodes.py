@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 import replaystore as rs
-from replaystore_h5._datasets import Array, DatasetOptions, free_path
+from replaystore_h5._datasets import Array, free_path
+from replaystore_h5._options import DatasetOptions
 from replaystore_h5._streams import StreamWriter
 
 _RUNS = ("@run_episode", "@run_step", "@run_length", "@run_ended")

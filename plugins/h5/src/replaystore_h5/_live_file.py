@@ -15,8 +15,8 @@ from replaystore.formats import Location, checksum
 from replaystore_h5 import _datasets as datasets
 from replaystore_h5._channels import Sink, uninterrupted
 from replaystore_h5._columns import ChunkedColumn, LiveColumn, MappedColumn, VaryingColumn, form_of
-from replaystore_h5._datasets import DatasetOptions
 from replaystore_h5._locks import claim, reserve, unlock
+from replaystore_h5._options import DatasetOptions
 from replaystore_h5._places import local_sealed
 from replaystore_h5._seal import HEADER_BYTES, Header, Record, seal, title_of, write_header
 
@@ -151,7 +151,7 @@ class LiveFile:
     def allocate(self, schema: rs.Schema, options: DatasetOptions) -> None:
         self.empty()
         fixed = sum(field.row_bytes for field in schema.fields.values() if field.kind == "tensor")
-        needed = 0 if options.compression else fixed * self.capacity
+        needed = 0 if options.codec else fixed * self.capacity
         free = shutil.disk_usage(self._path or tempfile.gettempdir()).free
         if needed > free:
             raise OSError(errno.ENOSPC, f"{self.name} needs {needed:,} bytes; {free:,} are free")
@@ -167,7 +167,7 @@ class LiveFile:
             self._attach(schema, paths)
 
     def _create(self, name: str, field: rs.Field, options: DatasetOptions) -> str:
-        small = options.compression or field.kind != "tensor"
+        small = options.codec or field.kind != "tensor"
         size = options.chunk_bytes or (_SMALL_CHUNK_BYTES if small else _CHUNK_BYTES)
         dataset = datasets.create(self._file, name, form_of(field), options, size, self.capacity)
         return str(dataset.name)

@@ -1,15 +1,26 @@
 """Claims local files: against other processes, and against a disk that fills up."""
 
-import fcntl
 import gc
 import os
+import sys
 import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import replaystore as rs
 
+if sys.platform != "win32":
+    import fcntl
+
 _BLOCK_BYTES = 1 << 20
+
+
+def require_posix() -> None:
+    if sys.platform == "win32":
+        raise rs.ConfigError(
+            "The 'h5' storage, and saving as 'h5', need the file locks of Linux or macOS. On "
+            "Windows, h5 checkpoints can only be read."
+        )
 
 
 def lock(path: Path, flags: int = 0, mode: int = 0o666) -> int | None:
@@ -35,6 +46,7 @@ def unlock(descriptor: int) -> None:
 
 def claim(path: Path | None, may_create: bool) -> int:
     """Open and lock a storage's file. Without a path it has no name, so nothing is left over."""
+    require_posix()
     if path is None:
         with tempfile.TemporaryFile(prefix="replaystore-") as file:
             return os.dup(file.fileno())

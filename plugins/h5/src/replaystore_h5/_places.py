@@ -2,13 +2,14 @@
 
 import os
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import replaystore as rs
 from replaystore.formats import Location, checksum
-from replaystore_h5._locks import lock, unlock
+from replaystore_h5._locks import lock, require_posix, unlock
 from replaystore_h5._seal import FORMAT_VERSION, HEADER_BYTES, Kind, Sealed, title_of
 
 _SUFFIXES = (".h5", ".hdf5")
@@ -37,8 +38,18 @@ def standby_of(file: Location) -> Location | None:
 
 
 def local_sealed(descriptor: int, name: str, kind: Kind) -> Sealed:
-    size = os.fstat(descriptor).st_size
-    return Sealed(name, kind, size, lambda offset, count: os.pread(descriptor, count, offset))
+    turn = threading.Lock()
+
+    def seek_and_read(offset: int, count: int) -> bytes:
+        with turn:
+            os.lseek(descriptor, offset, os.SEEK_SET)
+            return os.read(descriptor, count)
+
+    def pread(offset: int, count: int) -> bytes:  # Which leaves a forked child's position alone.
+        return os.pread(descriptor, count, offset)
+
+    fetch = pread if hasattr(os, "pread") else seek_and_read
+    return Sealed(name, kind, os.fstat(descriptor).st_size, fetch)
 
 
 def _remote_sealed(file: Location) -> Sealed:
@@ -114,6 +125,7 @@ def replacing(file: Location) -> Iterator[int]:
 
     The draft is its own lock, and has a fixed name so that the next save reuses any debris.
     """
+    require_posix()
     if file.local:
         file = Location.of(file.local.resolve())
         draft, mode = Path((file.parent / f".{file.name}.draft").path), 0o666

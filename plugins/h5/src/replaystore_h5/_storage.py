@@ -12,8 +12,9 @@ import pydantic
 
 import replaystore as rs
 from replaystore.formats import Location
-from replaystore_h5._datasets import Array, DatasetOptions
+from replaystore_h5._datasets import Array
 from replaystore_h5._live_file import LiveFile
+from replaystore_h5._options import DatasetOptions
 from replaystore_h5._places import file_at
 
 _NO_SLOTS = np.empty(0, np.int64)
@@ -34,7 +35,7 @@ class H5Storage(rs.BaseStorage):
         @pydantic.model_validator(mode="after")
         def _has_a_size(self) -> Self:
             if not (self.capacity or self.path):
-                raise ValueError("give 'capacity', or the 'path' of a file to reopen")
+                raise ValueError("the option 'capacity' is required, unless 'path' is reopened")
             return self
 
     def __init__(self, **options: Any) -> None:

@@ -11,7 +11,8 @@ import pydantic
 import replaystore as rs
 from replaystore.formats import field_of
 from replaystore_h5 import _datasets as datasets
-from replaystore_h5._datasets import TEXT, Array, DatasetOptions
+from replaystore_h5._datasets import TEXT, Array
+from replaystore_h5._options import DatasetOptions
 from replaystore_h5._seal import Record, Size
 
 _CHUNK_BYTES, _LEAST_CHUNK_BYTES = 256 << 10, 256
