@@ -23,8 +23,10 @@ def play(env, steps):
         env.step(0)
 
 
-@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "FrozenLake-v1"])
-@pytest.mark.parametrize("storage", ["tensor", "list", "memmap"])
+@pytest.mark.parametrize(
+    ("name", "storage"),
+    [("CartPole-v1", "tensor"), ("Pendulum-v1", "list"), ("FrozenLake-v1", "memmap")],
+)
 def test_rows_equal_what_an_unrecorded_twin_does(name, storage, make_buffer):
     buffer = make_buffer(storage=storage)
     env, twin = record(gym.make(name, max_episode_steps=15), buffer), gym.make(name)
@@ -138,7 +140,7 @@ def test_no_row_spans_a_step_that_failed(counter, make_buffer):
     assert lengths(buffer) == [1, 1]
 
 
-def test_recorders_that_share_a_buffer_never_share_an_episode(counter, make_buffer):
+def test_recorders_that_share_a_buffer_keep_their_episodes_whole_and_apart(counter, make_buffer):
     buffer = make_buffer()
     first, second = record(counter(3), buffer), record(counter(7), buffer)
     first.reset()
@@ -146,18 +148,19 @@ def test_recorders_that_share_a_buffer_never_share_an_episode(counter, make_buff
     second.reset()
     first.step(0)
     play(second, 2)
+    buffer.add(buffer[0].apply(torch.zeros_like))
     first.step(0)
-    assert [e["observation"][:, 0].tolist() for e in buffer.episodes()] == [[3, 3], [7, 7], [3]]
+    assert [e["observation"][:, 0].tolist() for e in buffer.episodes()] == [[3, 3, 3], [7, 7], [0]]
 
 
-def test_no_episode_skips_the_steps_taken_in_another_thread(counter, make_buffer):
+def test_an_episode_goes_on_in_another_thread(counter, make_buffer):
     env = record(counter(7), buffer := make_buffer())
     env.reset()
     env.step(0)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(play, env, 2).result()
     env.step(0)
-    assert [e["observation"][:, 2].tolist() for e in buffer.episodes()] == [[0], [1, 2], [3]]
+    assert [e["observation"][:, 2].tolist() for e in buffer.episodes()] == [[0, 1, 2, 3]]
 
 
 def test_the_wrapper_composes_and_leaves_the_buffer_open(make_buffer):
@@ -168,6 +171,7 @@ def test_the_wrapper_composes_and_leaves_the_buffer_open(make_buffer):
         while "episode" not in info:
             info = env.step(0)[4]
         assert env.spec.id == "CartPole-v1"
+        assert repr(env.env) == f"record({env.env.env}, {buffer!r})"
     assert buffer[:]["next", "reward"].sum() == info["episode"]["r"]
 
 

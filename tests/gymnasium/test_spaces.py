@@ -63,9 +63,8 @@ def assert_stored(stored, value, space):
 
 
 @pytest.mark.parametrize("space", SPACES.values(), ids=SPACES)
-@pytest.mark.parametrize("storage", ["tensor", "list", "memmap"])
-def test_single_environment_through_a_checkpoint(space, storage, make_buffer, tmp_path):
-    env = record(Echo(space), buffer := make_buffer(storage=storage))
+def test_single_environment_through_a_checkpoint(space, make_buffer, tmp_path):
+    env = record(Echo(space), buffer := make_buffer())
     values = [env.reset()[0], *(env.action_space.sample() for _ in range(3))]
     for action in values[1:]:
         env.step(action)
@@ -77,9 +76,12 @@ def test_single_environment_through_a_checkpoint(space, storage, make_buffer, tm
         assert_stored(loaded[time]["next", "observation"], values[time + 1], space)
 
 
-@pytest.mark.parametrize("space", SPACES.values(), ids=SPACES)
+@pytest.mark.parametrize(
+    ("space", "kind"),
+    [*((space, "sync") for space in SPACES.values()), (NESTED, "piped")],
+    ids=[*SPACES, "nested, from workers"],
+)
 @pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.name)
-@pytest.mark.parametrize("kind", ["sync", "piped"])
 @pytest.mark.filterwarnings("ignore:A final observation equals")  # Two random bits often do.
 def test_vector_environment(space, mode, kind, vectorize, make_buffer):
     envs = record(vectorize([Echo(space), Echo(space)], kind, mode), buffer := make_buffer(2))

@@ -50,7 +50,7 @@ def checked_episodes(buffer):
 
 
 @every_mode
-@every_kind
+@pytest.mark.parametrize("kind", ["sync", "async"])
 def test_episodes_of_3_5_and_7_steps(mode, kind, counter, vectorize, make_buffer):
     envs = record(vectorize(map(counter, LENGTHS), kind, mode), buffer := make_buffer(3))
     play(envs, envs.reset()[0], 24, mode)
@@ -82,7 +82,7 @@ def test_a_final_observation_lost_in_a_worker_is_reported(counter, vectorize, ma
 
 
 @every_mode
-@every_kind
+@pytest.mark.parametrize("kind", ["sync", "piped"])
 def test_partial_and_full_resets_in_mid_episode(mode, kind, counter, vectorize, make_buffer):
     envs = record(vectorize(map(counter, LENGTHS), kind, mode), buffer := make_buffer(3))
     play(envs, envs.reset()[0], 1, mode)

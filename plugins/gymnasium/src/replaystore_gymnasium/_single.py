@@ -52,6 +52,9 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         self._observation = None if outcome.done[0] else after
         return result
 
+    def __repr__(self) -> str:
+        return f"record({self.env}, {self._transitions.buffer!r})"
+
     def _begin(self, observation: Any) -> None:
         self._transitions.restart([0])
         self._observation = self._transitions.observations.copy(observation, ())

@@ -1,8 +1,6 @@
 """Writes steps to a buffer as TED rows."""
 
-import threading
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -32,24 +30,13 @@ class Outcome(NamedTuple):
         return cls(reward, terminated, truncated, terminated | truncated)
 
 
-class _LatestWrites(threading.local):
-    """For each buffer, a token of the last write that a recorder made to it in this thread."""
-
-    def __init__(self) -> None:
-        self.tokens: WeakKeyDictionary[rs.ReplayBuffer, object] = WeakKeyDictionary()
-
-
-_latest = _LatestWrites()
-
-
 class Transitions:
     def __init__(
         self, buffer: rs.ReplayBuffer, observations: Space[Any], actions: Space[Any]
     ) -> None:
         self.observations = layout_of(observations, "observation")
         self.actions = layout_of(actions, "action")
-        self._buffer = buffer
-        self._token = object()
+        self.buffer = buffer
         self._restarted: set[int] = set()
 
     def restart(self, env_ids: list[int]) -> None:
@@ -85,16 +72,10 @@ class Transitions:
             "truncated": unset,
             "next": new_tensordict(following, batch),
         }
-        self._end_broken_episodes()
-        self._buffer.add(new_tensordict(row, batch), env_ids=env_ids)
-
-    def _end_broken_episodes(self) -> None:
-        buffer = self._buffer
-        # A buffer follows episodes per thread. If another recorder wrote from this thread, or this
-        # one from another, the episodes that are open here are not the ones that go on.
-        if _latest.tokens.get(buffer) is not self._token:
-            buffer.end_episodes()
-        elif self._restarted:
-            buffer.end_episodes(sorted(self._restarted) if buffer.num_envs else None)
-        self._restarted.clear()
-        self._token = _latest.tokens[buffer] = object()
+        # A writer of its own, so that no other rows in the buffer are taken for the next steps.
+        buffer, writer_id = self.buffer, f"gymnasium-{id(self)}"
+        if self._restarted:
+            restarted = sorted(self._restarted) if buffer.num_envs else None
+            buffer.end_episodes(restarted, writer_id=writer_id)
+            self._restarted.clear()
+        buffer.add(new_tensordict(row, batch), env_ids=env_ids, writer_id=writer_id)

@@ -99,6 +99,9 @@ class VectorRecorder(VectorWrapper):
         self._ready[:] = ~ended if self._mode is AutoresetMode.DISABLED else True
         return result
 
+    def __repr__(self) -> str:
+        return f"record({self.env}, {self._transitions.buffer!r})"
+
 
 def _ids(mask: Array) -> list[int]:
     return mask.nonzero()[0].tolist()
