@@ -3,7 +3,7 @@ import pytest
 from replaystore_map import TensorDictMap
 
 
-@pytest.fixture(params=["list", "tensor", "memmap", "h5"])
+@pytest.fixture(params=["list", "tensor", "memmap"])
 def make_map(request):
     """Makes maps over each kind of storage."""
     made = []

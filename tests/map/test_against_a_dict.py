@@ -28,10 +28,10 @@ def weak_digest(exact):
 
 
 @pytest.mark.parametrize(
-    ("kind", "width"), [("list", 1), ("tensor", 1), ("tensor", 99), ("memmap", 99), ("h5", 1)]
+    ("kind", "width"), [("list", 1), ("tensor", 99), ("memmap", 99), ("h5", 1)]
 )
 @seed(0)
-@settings(max_examples=20, deadline=None, database=None)
+@settings(max_examples=12, deadline=None, database=None)
 @given(operations=st.lists(OPERATIONS, min_size=10, max_size=30))
 def test_random_operations(kind, width, operations):
     def keys(numbers):

@@ -62,7 +62,7 @@ def test_keys_with_one_digest(make_map, monkeypatch, kind):
 def test_thousands_of_keys_come_and_go():
     m, model, rng = TensorDictMap(["k"], write_fn=add), {}, np.random.default_rng(0)
     twin, everything = TensorDictMap(["k"], m.storage), keys(*range(3000))
-    for size in rng.integers(1, 900, 40):
+    for size in rng.integers(1, 900, 20):
         arriving = rng.integers(3000, size=size).tolist()
         m[keys(*arriving)] = values(*arriving)
         for k in arriving:

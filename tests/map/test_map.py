@@ -234,3 +234,9 @@ def test_a_closed_storage_answers_nothing(make_map):
 def test_the_example_counts_every_visit(capsys):
     runpy.run_path(Path(__file__).parents[2] / "examples/visit_counts.py", run_name="__main__")
     assert re.fullmatch(r"800 visits to 1\d\d of 144 cells\n", capsys.readouterr().out)
+
+
+def test_the_repr_shows_what_was_given():
+    m = TensorDictMap(["k"], write_fn=add, projection={"bits": 8})
+    given = "in_keys=['k'], projection={'bits': 8, 'seed': 0, 'keys': ['k']}, write_fn=add"
+    assert repr(m) == f"TensorDictMap({given}, storage={m.storage!r})"

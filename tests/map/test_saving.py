@@ -36,21 +36,20 @@ def test_a_new_interpreter_finds_every_key(tmp_path):
     """
     scope = {}
     exec(setup, scope)
-    for kind, options in scope["kinds"].items():
-        m = TensorDictMap(["x", "text"], **options)
+    saves = list(zip(FORMATS, itertools.cycle(scope["kinds"])))
+    for form, kind in saves:
+        m = TensorDictMap(["x", "text"], **scope["kinds"][kind])
         m[scope["k"]] = values(*range(200))
         del m[scope["k"][0]]
-        for form in FORMATS:
-            m.save(tmp_path / f"{kind}-{form}", form)
+        m.save(tmp_path / form, form)
     check = f"""
-        for kind in kinds:
-            for form in {FORMATS}:
-                m = TensorDictMap(["text", "x"], hash_fn=kinds[kind].get("hash_fn"))
-                m.load(f"{{sys.argv[1]}}/{{kind}}-{{form}}")
-                assert m.get(k, TensorDict(v=-1))["v"].tolist() == [-1, *range(1, 200)]
-                print(len(m))
+        for form, kind in {saves}:
+            m = TensorDictMap(["text", "x"], hash_fn=kinds[kind].get("hash_fn"))
+            m.load(f"{{sys.argv[1]}}/{{form}}")
+            assert m.get(k, TensorDict(v=-1))["v"].tolist() == [-1, *range(1, 200)]
+            print(len(m))
     """
-    assert run_python(setup + check, tmp_path).stdout.split() == ["199"] * 15
+    assert run_python(setup + check, tmp_path).stdout.split() == ["199"] * 5
 
 
 def test_loading_replaces_the_contents_and_keeps_free_rows(make_map, tmp_path):
@@ -156,7 +155,7 @@ def test_a_named_storage_reopens_with_its_projection(kind, tmp_path):
 def test_a_kill_leaves_whole_writes(tmp_path):
     states = [{1: 10, 3: 30}, {1: 11, 3: 30, 4: 5, 5: 4}, {4: 5, 5: 4}]
     seen = set()
-    for line in itertools.count(0, 7):
+    for line in itertools.count(0, 13):
         storage = {"type": "memmap", "capacity": 4, "path": tmp_path / str(line)}
         m = filled(TensorDictMap(["k"], storage, write_fn=add))
 

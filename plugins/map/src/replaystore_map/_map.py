@@ -239,7 +239,20 @@ class TensorDictMap(TensorDictModuleBase):  # type: ignore[misc]
             raise
 
     def __repr__(self) -> str:
-        return f"TensorDictMap(in_keys={self.in_keys}, storage={self.storage!r})"
+        settings = self._table.settings
+        given = {
+            "in_keys": self.in_keys,
+            "out_keys": settings.out_keys and as_keys(settings.out_keys),
+            "projection": settings.projection,
+            "hash_fn": _name(settings.hash_fn),
+            "write_fn": _name(self.write_fn),
+            "storage": repr(self.storage),
+        }
+        return f"TensorDictMap({', '.join(f'{k}={v}' for k, v in given.items() if v)})"
+
+
+def _name(function: Any) -> str | None:
+    return None if function is None else getattr(function, "__name__", type(function).__name__)
 
 
 def _merged(write_fn: Callable[..., Any], out_keys: Sequence[Path] | None, *values: Any) -> Any:
