@@ -13,7 +13,7 @@ TORCH := $(shell grep '^torch==' requirements-dev.txt)
 
 needs = $(if $(VENV),,.venv/.$(1))
 
-.PHONY: demo test lint bench dist check-install
+.PHONY: demo test lint api bench dist check-install
 .NOTPARALLEL:
 
 demo: $(call needs,demo)
@@ -28,6 +28,10 @@ lint: $(call needs,dev)
 	"$(BIN)/python" -m ruff format --check .
 	"$(BIN)/python" -m mypy $(SOURCES)
 	"$(BIN)/python" scripts/check_imports.py
+	"$(BIN)/python" scripts/check_api.py
+
+api: $(call needs,dev)
+	"$(BIN)/python" scripts/check_api.py --update
 
 bench: $(call needs,bench)
 	"$(BIN)/python" -m benchmarks $(ARGS)
@@ -51,7 +55,7 @@ check-install: $(call needs,dev)
 
 .venv/.demo: PACKAGES = -e ./core -e ./plugins/memmap -e ./plugins/gymnasium
 .venv/.dev: PACKAGES = -r requirements-dev.txt
-.venv/.bench: PACKAGES = -r requirements-dev.txt cpprb opencv-python-headless
+.venv/.bench: PACKAGES = -r requirements-dev.txt cpprb opencv-python-headless stable-baselines3
 .venv/.demo .venv/.dev .venv/.bench: .venv/.created Makefile requirements-dev.txt $(PROJECTS)
 	.venv/bin/python -m pip install $(TORCH) $(PACKAGES)
 	@touch $@

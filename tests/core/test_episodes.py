@@ -2,8 +2,7 @@ import threading
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from support import ids, make_buffer, steps
 from tensordict import TensorDict
 

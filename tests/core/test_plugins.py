@@ -197,6 +197,11 @@ def test_a_missing_plugin_gives_its_install_command(site, source, state):
     assert "Did you mean 'memmap'?" in message
 
 
+def test_a_missing_command_gives_its_install_command(site):
+    site.install("replaystore-plot", None)
+    assert 'pip install "./core[plot]"' in site.command("plot", "run", status=1).stderr
+
+
 def test_register_makes_a_class_available_by_name(site):
     (site.folder / "mine.py").write_text(SAMPLER)
     site.run("""

@@ -35,7 +35,9 @@ def _run(argv: Sequence[str]) -> int:
     try:
         with redirect_stdout(sys.stderr):  # What a plugin prints on import would spoil --json.
             registry()
-        arguments = _parser(argv).parse_args(argv)
+        if argv and argv[0] not in _BUILT_IN and registry().lacks("command", argv[0]):
+            registry().only("command", argv[0])  # Which names the extra to install.
+        arguments = make_parser(argv).parse_args(argv)
         return int(arguments.run(arguments) or 0)
     except ReplayStoreError as error:
         if "--json" in argv:
@@ -45,7 +47,7 @@ def _run(argv: Sequence[str]) -> int:
         return 1
 
 
-def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+def make_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="replaystore", description="List plugins, and look into or convert checkpoints."
     )

@@ -3,25 +3,23 @@
 import os
 import secrets
 import threading
-from typing import Any, Protocol
-from weakref import WeakSet
+from collections.abc import Callable
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
-
-class ForkAware(Protocol):
-    def after_fork(self) -> None: ...
-
+Item = TypeVar("Item")
 
 #: Unlike a process id, it differs between machines and containers too.
 process_token = secrets.token_hex(8)
-_watched: WeakSet[ForkAware] = WeakSet()
+_watched: WeakKeyDictionary[Any, Callable[[Any], None]] = WeakKeyDictionary()
 _watching = threading.RLock()
 _held: list[Any] = []
 
 
-def watch_forks(item: ForkAware) -> None:
+def watch_forks(item: Item, after_fork: Callable[[Item], None]) -> None:
     """Call `after_fork` in each child. The item's `thread_lock`, if any, is held over the fork."""
     with _watching:
-        _watched.add(item)
+        _watched[item] = after_fork
 
 
 def _before() -> None:
@@ -51,8 +49,8 @@ def _in_child() -> None:
     global process_token
     process_token = secrets.token_hex(8)
     _release()
-    for item in list(_watched):
-        item.after_fork()
+    for item, after_fork in list(_watched.items()):
+        after_fork(item)
 
 
 if hasattr(os, "register_at_fork"):

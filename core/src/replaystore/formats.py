@@ -9,6 +9,7 @@ from replaystore._checkpoint.location import Location
 from replaystore._checkpoint.manifest import Manifest, Saved, Snapshot
 from replaystore._data.chunks import field_of
 from replaystore._plugins.components import build, describe
+from replaystore._protocols import Packer, SupportsPacking, SupportsReference, SupportsShards
 
 __all__ = [
     "Block",
@@ -17,8 +18,12 @@ __all__ = [
     "Location",
     "Manifest",
     "NestedHook",
+    "Packer",
     "Saved",
     "Snapshot",
+    "SupportsPacking",
+    "SupportsReference",
+    "SupportsShards",
     "build",
     "checksum",
     "decode_column",

@@ -26,7 +26,7 @@ from replaystore._plugins.components import build
 from replaystore._plugins.options import validate
 from replaystore._protocols import Checkpointer, Engine, Sampler, Storage, SupportsEngine, Writer
 from replaystore._storage.stream import DONE_KEY
-from replaystore._storage.writers import Immutable
+from replaystore._storage.writers import Immutable, RoundRobin
 
 Transform = Callable[[Any], Any]
 WriterId = str | int | None
@@ -98,11 +98,12 @@ class ReplayBuffer(Saveable, IterableDataset[Any]):
             )
         else:
             self._engine = LocalEngine(self._storage, self._sampler, self._writer, settings)
-        self.after_fork()
-        watch_forks(self)
+        self._after_fork()
+        watch_forks(self, ReplayBuffer._after_fork)
 
     @property
-    def storage(self) -> Storage:
+    def storage(self) -> Any:
+        """Untyped, as the sampler is, because each kind adds members of its own."""
         return self._storage
 
     @property
@@ -276,7 +277,7 @@ class ReplayBuffer(Saveable, IterableDataset[Any]):
 
     # Checkpoints, other processes and the end of life.
 
-    def as_part(self, table: str) -> Part:
+    def _as_part(self, table: str) -> Part:
         hooks = self._storage.hooks + self.hooks
         return Part(table, self._storage, hooks, [], self._capture, self._before_load, self._resume)
 
@@ -306,7 +307,7 @@ class ReplayBuffer(Saveable, IterableDataset[Any]):
             )
         return self
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         depth = self.settings.prefetch
         self._prefetcher: Prefetcher | None = Prefetcher(depth) if depth else None
         self._forget_save()
@@ -346,9 +347,12 @@ class ReplayBuffer(Saveable, IterableDataset[Any]):
         self.close()
 
     def __repr__(self) -> str:
-        return (
-            f"ReplayBuffer({self._storage!r}, sampler={self._sampler!r}, writer={self._writer!r})"
-        )
+        shown: dict[str, Any] = {"sampler": self._sampler}
+        if type(self._writer) is not RoundRobin:
+            shown["writer"] = self._writer
+        shown |= self.settings.model_dump(exclude_defaults=True)
+        given = ", ".join(f"{name}={value!r}" for name, value in shown.items())
+        return f"ReplayBuffer({self._storage!r}, {given})"
 
 
 def _callable(value: Any, argument: str) -> Any:

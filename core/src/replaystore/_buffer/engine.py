@@ -78,7 +78,7 @@ class LocalEngine:
         self._ranked = ranking_sampler(sampler)
         self._windows = storage if isinstance(storage, SupportsWindows) else None
         self.after_fork()
-        watch_forks(self)
+        watch_forks(self, LocalEngine.after_fork)
 
     def after_fork(self) -> None:
         self._streams = WriterStreams(self._storage, self._writer, self._settings)

@@ -1,5 +1,6 @@
 """Moves a checkpoint to another format or place."""
 
+import sys
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -74,7 +75,8 @@ def _staging_storage(table: Table, size: int) -> Storage:
         choice = recorded_choice("storage", table.storage, "storage") | {"capacity": size}
         packed: Storage = build("storage", choice, Storage)
         return packed
-    name = "memmap" if "memmap" in registry().names("storage") else "tensor"
+    on_disk = sys.platform != "win32" and "memmap" in registry().names("storage")
+    name = "memmap" if on_disk else "tensor"
     if table.row_schema and any(f.kind == "object" for f in table.row_schema.fields.values()):
         name = "list"
     storage: Storage = build("storage", name, Storage, capacity=size)

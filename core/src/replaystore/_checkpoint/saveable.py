@@ -169,7 +169,7 @@ class Saveable(ABC):
         self._background, self._starting_save = None, threading.Lock()
 
     @abstractmethod
-    def as_part(self, table: str) -> Part:
+    def _as_part(self, table: str) -> Part:
         """This object's own share of a checkpoint."""
 
 
@@ -192,7 +192,7 @@ def _not_reentered(parts: Mapping[str, Part]) -> Iterator[None]:
 
 def parts_of(owner: Saveable, table: str = MAIN, shared: HookSet | None = None) -> dict[str, Part]:
     """The owner's part, then those of its members, which inherit its hooks."""
-    part = owner.as_part(table)
+    part = owner._as_part(table)  # noqa: SLF001
     members: Mapping[str, Saveable] = getattr(owner, "members", {})
     hooks = part.hooks + (shared or HookSet())
     parts = {table: replace(part, hooks=hooks, members=list(members))}

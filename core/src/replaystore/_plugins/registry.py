@@ -28,7 +28,7 @@ _EXTRAS |= {
     ("preprocessor", "reward_to_go"): "datasets",
     ("command", "datasets"): "datasets",
 }
-_EXTRAS |= {("checkpointer", "torchrl"): "torchrl"}
+_EXTRAS |= {("checkpointer", "torchrl"): "torchrl", ("command", "plot"): "plot"}
 _EXTRAS |= {(kind, "ray"): "ray" for kind in ("storage", "checkpointer")}
 _SOURCES = "atari_dqn d4rl gen_dgrl lerobot llm minari openml openx roboset vd4rl"
 _EXTRAS |= {("dataset", name): name for name in _SOURCES.split()}
@@ -49,6 +49,10 @@ class Registry:
 
     def matches(self, kind: str, name: str) -> list[tuple[Entry, str]]:
         return [offer for offer in self.offers if offer[0][:2] == (kind, name)]
+
+    def lacks(self, kind: str, name: str) -> bool:
+        """Whether this is one of the project's own components, and is not installed."""
+        return (kind, name) in _EXTRAS and not self.matches(kind, name)
 
     def only(self, kind: str, name: str) -> tuple[Entry, str]:
         matches = self.matches(kind, name)

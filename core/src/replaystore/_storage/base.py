@@ -36,6 +36,7 @@ from replaystore._storage.frozen import FrozenRows
 from replaystore._storage.ledger import LENGTH, Ledger, Write
 from replaystore._storage.options import StorageOptions
 from replaystore._storage.stream import DONE_KEY, Stream, assign_rows
+from replaystore._storage.summary import summarise
 
 
 class Journal(Protocol):
@@ -80,7 +81,7 @@ class BaseStorage(Component, Saveable):
         with failing_as(f"set up {type(self).__name__}"):
             self.open()
             self.ledger = Ledger(self.side_array, self.capacity)
-        watch_forks(self)
+        watch_forks(self, type(self).after_fork)
 
     # What a backend writes.
 
@@ -215,7 +216,7 @@ class BaseStorage(Component, Saveable):
         copy_in(self, state)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({len(self)}/{self.capacity} rows, {list(self._names)})"
+        return summarise(self, self._schema)
 
     # What buffers and checkpoints call.
 
@@ -367,7 +368,7 @@ class BaseStorage(Component, Saveable):
             self.deallocate() if schema is None else self.allocate(schema)
         self.adopt(schema)
 
-    def as_part(self, table: str) -> Part:
+    def _as_part(self, table: str) -> Part:
         return Part(table, self, self.hooks)
 
 

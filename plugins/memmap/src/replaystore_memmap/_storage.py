@@ -1,5 +1,6 @@
 """The `memmap` storage."""
 
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -61,6 +62,11 @@ class MemmapStorage(rs.BaseStorage):
         return self._folder.path
 
     def open(self) -> None:
+        if sys.platform == "win32":
+            raise rs.ConfigError(
+                "The 'memmap' storage needs the file locks of Linux or macOS. On Windows, load "
+                "its checkpoints with storage='tensor'."
+            )
         self._folder = Folder(self.options.path, may_create=self.options.capacity is not None)
         self._private = self._folder.private
         self._control = np.zeros(_CONTROL_WORDS, np.int64).data

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, seed, settings, stateful
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, seed, settings, stateful, strategies as st
 from hypothesis.stateful import initialize, invariant, precondition, rule
 
 import replaystore as rs

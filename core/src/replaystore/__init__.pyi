@@ -1,0 +1,45 @@
+from ._buffer.buffer import ReplayBuffer as ReplayBuffer
+from ._checkpoint.convert import convert as convert
+from ._checkpoint.opening import Summary as Summary, inspect as inspect, verify as verify
+from ._checkpoint.saved_episodes import load_episodes as load_episodes
+from ._config import from_config as from_config
+from ._data.dtypes import Columns as Columns
+from ._data.schema import Field as Field, Schema as Schema
+from ._datasets import list_datasets as list_datasets, load_dataset as load_dataset
+from ._errors import (
+    CheckpointNotFoundError as CheckpointNotFoundError,
+    ConfigError as ConfigError,
+    CorruptionError as CorruptionError,
+    DatasetNotFoundError as DatasetNotFoundError,
+    EmptyError as EmptyError,
+    PluginError as PluginError,
+    ReadOnlyError as ReadOnlyError,
+    ReplayStoreError as ReplayStoreError,
+    SchemaError as SchemaError,
+    SlotError as SlotError,
+    StorageError as StorageError,
+)
+from ._loading import load as load
+from ._plugins.components import Component as Component
+from ._plugins.entries import Entry as Entry, hookimpl as hookimpl
+from ._plugins.options import Count as Count, LocalPath as LocalPath, Options as Options
+from ._plugins.registry import register as register
+from ._protocols import (
+    Checkpointer as Checkpointer,
+    Dataset as Dataset,
+    DatasetFile as DatasetFile,
+    Draw as Draw,
+    Engine as Engine,
+    Hook as Hook,
+    Packer as Packer,
+    Sampler as Sampler,
+    Shard as Shard,
+    Storage as Storage,
+    SupportsEngine as SupportsEngine,
+    SupportsPriorities as SupportsPriorities,
+    SupportsState as SupportsState,
+    SupportsWindows as SupportsWindows,
+    Writer as Writer,
+)
+from ._storage.base import BaseStorage as BaseStorage, make_storage as make_storage
+from ._storage.options import StorageOptions as StorageOptions
