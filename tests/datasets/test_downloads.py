@@ -1,83 +1,36 @@
-"""Downloads, end to end against loopback servers."""
+"""One file's download: resuming, retries and checks."""
 
 import hashlib
 import io
-import multiprocessing
-import random
 import sys
-import threading
 import time
 import tracemalloc
 import uuid
 from email.utils import formatdate
 
 import fsspec
-import numpy as np
 import pytest
 
 import replaystore as rs
-from replaystore_datasets import Place, Source, make_episode
+from replaystore_datasets import Place
 from replaystore_datasets._downloads import Downloads
 from replaystore_datasets._places import mirrored
 
-SIZE = 40_000
-NAME = "$a$ (1).bin"
-DATA, OTHER = (random.Random(seed).randbytes(SIZE) for seed in range(2))
-both = pytest.mark.parametrize("remote", ["http", "hub"], indirect=True)
+from .downloading import (
+    DATA,
+    NAME,
+    OTHER,
+    SIZE,
+    both,
+    fetch,
+    ranges,
+    remote,
+    served,
+    shards_of,
+    short_pauses,
+)
 
-
-@pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
-    monkeypatch.setattr("replaystore_datasets._retries._FIRST_PAUSE", 0.0001)
-
-
-@pytest.fixture
-def served(tmp_path):
-    (folder := tmp_path / "served").mkdir()
-    (folder / NAME).write_bytes(DATA)
-    return folder
-
-
-@pytest.fixture
-def remote(request, hub, served):
-    on_hub = getattr(request, "param", "http") == "hub"
-    return Place(hub.publish("owner/name", served) if on_hub else hub.serve(served))
-
-
-@pytest.fixture
-def fetch(cache):
-    """Each call is a new run."""
-
-    def fetch(file, force=False, options=None):
-        (paths,) = Downloads(cache, options or {}, force).each(shards_of([file]), ahead=False)
-        return paths["0"]
-
-    return fetch
-
-
-def shards_of(*groups):
-    return [
-        rs.Shard(name=str(number), files={str(key): file for key, file in enumerate(files)})
-        for number, files in enumerate(groups)
-    ]
-
-
-def numbered(remote, served, count):
-    for number in range(count):
-        (served / f"n{number:02}.bin").write_bytes(DATA[number:])
-    return list(remote.files("n*").values())
-
-
-def ranges(hub, name=NAME):
-    """Of the requests that reached the file itself, and not a redirect to it."""
-    return [r.headers.get("range") for r in hub.requests(name) if "/resolve/" not in r.target]
-
-
-def until(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
+__all__ = ["fetch", "remote", "served", "short_pauses"]  # Fixtures, which pytest finds here.
 
 
 def interrupt(hub, fetch, file, fault="drop", **options):
@@ -230,82 +183,6 @@ def test_force_fetches_once_and_keeps_the_good_copy_meanwhile(hub, remote, serve
     assert len(ranges(hub)) == 1
 
 
-@both
-def test_files_come_in_parallel_and_ahead_and_are_yielded_in_order(hub, remote, served, cache):
-    files = numbered(remote, served, 14)
-    hub.fail("stall", "n00")
-    each = Downloads(cache, {}, False).each(shards_of(*([file] for file in files)), ahead=True)
-
-    def release():
-        until(lambda: len(list(cache.rglob("n*.bin"))) == 8)
-        hub.released.set()
-
-    threading.Thread(target=release).start()
-    assert next(each)["0"].read_bytes() == DATA
-    assert len(list(cache.rglob("n*.bin"))) == 9
-    assert [paths["0"].read_bytes() for paths in each] == [DATA[n:] for n in range(1, 14)]
-    assert len(ranges(hub, ".bin")) == 14
-
-
-@pytest.mark.parametrize("ahead", [False, True])
-def test_a_shared_file_outlasts_discarding_and_an_original_is_kept(
-    hub, remote, served, cache, ahead
-):
-    shared, *own = numbered(remote, served, 4)
-    local = Place(str(served / NAME)).file()
-    shards = shards_of([own[0]], [own[1], shared, local], [own[2], shared, shared])
-    downloads = Downloads(cache, {}, False)
-    for shard, paths in zip(shards, downloads.each(shards, ahead), strict=True):
-        assert all(
-            path.read_bytes() == (served / path.name).read_bytes() for path in paths.values()
-        )
-        assert ahead or shard is shards[2] or not hub.requests("n03")
-        downloads.discard(list(shard.files.values()))
-    assert not list(cache.rglob("*.bin"))
-    assert (served / NAME).read_bytes() == DATA
-
-
-def test_a_later_failure_waits_for_its_turn(remote, cache):
-    shards = shards_of([(remote / NAME).file()], [rs.DatasetFile(url=(remote / "absent").url)])
-    each = Downloads(cache, {}, False).each(shards, ahead=True)
-    assert next(each)["0"].read_bytes() == DATA
-    with pytest.raises(rs.DatasetNotFoundError, match="absent"):
-        next(each)
-
-
-@both
-def test_closing_waits_for_no_server(hub, remote, served, cache):
-    files = numbered(remote, served, 3)
-    hub.fail("stall", "n01")
-    hub.fail(429, "n02", headers={"Retry-After": 800})
-    each = Downloads(cache, {}, False).each(shards_of(*([file] for file in files)), ahead=True)
-    next(each)
-    until(lambda: not hub.faults)
-    each.close()
-    hub.released.set()
-    until(lambda: all(thread.name != "download" for thread in threading.enumerate()))
-    assert [path.name for path in cache.rglob("*.bin")] == ["n00.bin"]
-
-
-@both
-def test_forked_processes_share_one_download(hub, remote, served, fetch):
-    first, second = numbered(remote, served, 2)
-    fetch(first)
-    hub.fail("drop", "n01")  # Which leaves time for the others to arrive.
-
-    def child():
-        assert fetch(second).read_bytes() == DATA[1:]
-
-    children = [multiprocessing.get_context("fork").Process(target=child) for _ in range(3)]
-    for process in children:
-        process.start()
-    for process in children:
-        process.join()
-    assert [process.exitcode for process in children] == [0, 0, 0]
-    assert ranges(hub, "n01") == [None, f"bytes={(SIZE - 1) // 2}-"]
-    assert fetch(first, force=True).read_bytes() == DATA
-
-
 def test_a_full_disk_is_not_blamed_on_the_server(hub, remote, served, small_disk):
     (served / NAME).write_bytes(bytes(5 << 20))
     with pytest.raises(rs.StorageError, match=r"Cannot keep downloads.*No space"):
@@ -358,35 +235,3 @@ def test_s3_downloads_resume_unless_the_object_changed(s3, fetch, monkeypatch, t
     path = fetch(file, options=s3.storage_options)
     assert (path.name, path.read_bytes()) == (NAME, then)
     assert starts[2] == (SIZE // 2 if then == DATA else 0)
-
-
-class Counting(Source):
-    def shards(self):
-        folder = self.given or self.home("hf://datasets/owner") / self.dataset_id
-        return shards_of(*([file] for file in folder.files("*.npy").values()))
-
-    def episodes(self, shard, paths):
-        states = np.load(paths["0"])
-        yield make_episode({"observation": states}, {"action": -states[:-1]})
-
-
-@pytest.mark.parametrize("way", ["id", "endpoint", "web folder", "streaming"])
-def test_a_dataset_loads_through_faults_and_then_opens_without_them(hub, served, way):
-    for number in range(7):
-        np.save(served / f"{number}.npy", np.arange(4) + 3 * number)
-    hub.publish("owner/name", served)
-    options = {
-        "endpoint": {"dataset_id": "name", "mirror": hub.url},
-        "web folder": {"path": hub.serve(served)},
-    }.get(way, {"dataset_id": "name"})
-    hub.fail(429, "2.npy")
-    hub.fail("drop", "5.npy")
-    if way == "streaming":
-        stream = rs.load_dataset(Counting(**options), streaming=True)
-        assert set(stream.sample(2000)["observation"].tolist()) <= set(range(21))
-    else:
-        assert rs.load_dataset(Counting(**options))[:]["observation"].tolist() == list(range(21))
-        hub.log.clear()
-        assert len(rs.load_dataset(Counting(**options))) == 21
-        assert not hub.log
-    assert not hub.faults

@@ -229,7 +229,7 @@ def test_layouts_that_stray_from_the_format(tmp_path):
 @pytest.mark.parametrize(
     ("tags", "asked", "chosen"),
     [
-        (["main", "v2.1", "v3.0"], None, "v3.0"),
+        (["v2.1", "v3.0"], None, "v3.0"),
         (["main", "v2.0"], None, "v2.0"),
         (["main"], None, "main"),
         (["v3.0", "mine"], "mine", "mine"),

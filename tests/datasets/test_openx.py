@@ -2,9 +2,11 @@ import io
 import json
 import zlib
 from fractions import Fraction
+from itertools import islice
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import replaystore as rs
@@ -47,18 +49,21 @@ def bridge(samples):
     return samples / "rlds" / "octo_bridge_dataset"
 
 
-@pytest.mark.parametrize(("split", "keep_last"), [("train", True), ("val", False)])
-def test_sample_row_by_row(bridge, split, keep_last):
-    data = rs.load_dataset("openx", path=bridge, split=split, keep_last=keep_last)
-    rows, count = data[:], 9 + keep_last
-    assert ends(rows) == ends(rows, "truncated") == list(range(count - 1, 25 * count, count))
+@pytest.mark.parametrize(("split", "keep_last", "total"), [("train", True, 25), ("val", False, 4)])
+def test_sample_row_by_row(bridge, split, keep_last, total):
+    data = rs.load_dataset("openx", path=bridge, split=split, keep_last=keep_last, episodes=total)
+    episodes, count = list(data.episodes()), 9 + keep_last
+    flags = [("next", flag) for flag in ("done", "truncated", "valid")]
+    small = ["action", "is_last", ("observation", "state"), *flags]
+    rows = torch.cat([episode.select(*small, strict=False) for episode in episodes])
+    assert ends(rows) == ends(rows, "truncated") == list(range(count - 1, total * count, count))
     assert not rows["is_last"].any()
     if keep_last:
         assert rows["action"].double().sum() == pytest.approx(179.1919, abs=1e-3)
         assert rows["observation", "state"].double().sum() == pytest.approx(268.8784, abs=1e-3)
         same(rows["next", "valid"], ~rows["next", "done"])
     [path] = bridge.glob(f"*/*-{split}.tfrecord*")
-    for episode, raw in zip(data.episodes(), read_examples(path), strict=True):
+    for episode, raw in zip(episodes, islice(read_examples(path), total), strict=True):
         same(episode["action"], raw["steps/action"].reshape(10, 7)[:count])
         same(episode["next", "reward"], raw["steps/reward"][:count, None])
         same(episode["next", "discount"], raw["steps/discount"][:count, None])

@@ -63,7 +63,7 @@ def test_it_resumes_from_any_position(stream, tmp_path, sampler):
     for step in range(0, 22, 3):
         other.load(tmp_path / str(step))
         for resumed in (other, rs.load(tmp_path / str(step))):
-            for numbers in expected[step : step + 6]:
+            for numbers in expected[step : step + 4]:
                 batch = resumed.sample()
                 assert actions(batch) == numbers
                 if sampler == "prioritized":

@@ -76,6 +76,17 @@ class Request:
         places = (getattr(self._given, name, None) for name in _PLACES)
         #: The user's path or mirror.
         self.place = next((os.fspath(place) for place in places if place), None)
+        self._refuse_ignored_id()
+
+    def _refuse_ignored_id(self) -> None:
+        both = self.dataset_id is not None and getattr(self._given, "path", None)
+        # A checkpoint may be pointed at a copy of its dataset, since its rows are then compared.
+        resumed = self.options.model_fields_set & {"last_seen", "start"}
+        if both and not resumed and not getattr(self.source, "finds_ids_in_path", True):
+            raise rs.ConfigError(
+                f"Pass {self.name} a dataset_id or a path, not both. A path is loaded whole, and "
+                "a folder to look for the id in is a mirror."
+            )
 
     def converter(self) -> Converter:
         overrides: Any = self.options.overrides

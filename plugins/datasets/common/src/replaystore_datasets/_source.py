@@ -54,11 +54,6 @@ class Source(rs.Component, ABC):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        if self.options.dataset_id and self.options.path and not self.finds_ids_in_path:
-            raise rs.ConfigError(
-                f"Pass {type(self).__name__} a dataset_id or a path, not both. A path is loaded "
-                "whole, and a folder to look for the id in is a mirror."
-            )
         #: JSON facts for the dataset's metadata.
         self.details: dict[str, Any] = {}
 

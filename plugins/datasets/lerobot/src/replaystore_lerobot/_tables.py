@@ -124,7 +124,7 @@ def picked(depth: NDArray[Any], size: tuple[int, int]) -> NDArray[Any]:
         (2 * np.arange(new) + 1) * old // (2 * new)
         for new, old in zip(size, depth.shape, strict=False)
     )
-    return depth.take(rows, 0).take(columns, 1)
+    return np.asarray(depth[rows][:, columns])
 
 
 def _resized(image: Any, size: tuple[int, int]) -> NDArray[Any]:
