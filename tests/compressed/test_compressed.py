@@ -54,6 +54,15 @@ def test_rows_may_differ_in_shape(tmp_path):
         assert [len(n) for n in reader[8:]["n"].unbind()] == [1, 5, 3]
 
 
+@BOTH
+def test_a_load_that_changes_a_dtype_converts_the_packed_rows(tmp_path, storage):
+    buffer, values = make_buffer(5, storage), torch.arange(1280.0).reshape(5, 16, 16)
+    buffer.extend({"x": values})
+    buffer.save(tmp_path)
+    loaded = rs.load(tmp_path, storage={"schema": {"x": {"dtype": "int32"}}})
+    torch.testing.assert_close(loaded[:]["x"], values.int())
+
+
 def test_a_declared_shape_stays_fixed():
     buffer = make_buffer(5, "compressed", {"x": {"shape": [3]}})
     buffer.add({"x": torch.ones(3)})

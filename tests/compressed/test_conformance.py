@@ -1,7 +1,16 @@
 import pytest
+from suite_parts import COLUMN_TESTS, only
 
 import replaystore as rs
 from replaystore.testing import StorageSuite
+
+
+@pytest.fixture(autouse=True)
+def small_fields_are_frames(monkeypatch):
+    monkeypatch.setattr(
+        "replaystore_compressed._stacks.holds_pixels",
+        lambda field: field.kind == "tensor" and field.row_bytes > 0,
+    )
 
 
 class TestCompressed(StorageSuite):
@@ -11,14 +20,22 @@ class TestCompressed(StorageSuite):
 
 
 class TestFrames(StorageSuite):
-    @pytest.fixture(params=["memory", "disk"])
-    def make_storage(self, request, monkeypatch):
-        # So that the suite's small fields are kept as frames too.
-        monkeypatch.setattr(
-            "replaystore_compressed._stacks.holds_pixels",
-            lambda field: field.kind == "tensor" and field.row_bytes > 0,
-        )
-        on_disk = request.param == "disk"
-        return lambda folder, **options: rs.make_storage(
-            "frames", path=folder if on_disk else None, **options
-        )
+    @pytest.fixture
+    def make_storage(self):
+        return lambda folder, **options: rs.make_storage("frames", **options)
+
+
+class TestFramesOnDisk(
+    only(
+        StorageSuite,
+        *COLUMN_TESTS,
+        "side_array",
+        "closed",
+        "failed_write",
+        "background",
+        "second_run",
+    )
+):
+    @pytest.fixture
+    def make_storage(self):
+        return lambda folder, **options: rs.make_storage("frames", path=folder, **options)

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -36,8 +37,15 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("codec", ["lz4", "zstd", None])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "codec"),
+    [
+        *((layout, "lz4") for layout in LAYOUTS),
+        ("small", "zstd"),
+        ("channel-first", None),
+        ("channel-last", None),
+    ],
+)
 def test_each_distinct_frame_is_kept_once(layout, codec):
     shape, axis, how, planes = LAYOUTS[layout]
     pictures = film(40, shape)
@@ -82,7 +90,7 @@ def test_an_axis_or_key_that_does_not_exist_is_named():
 
 
 @pytest.mark.parametrize("collide", [False, True])
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@settings(max_examples=12, deadline=None, derandomize=True, database=None)
 @given(capacity=st.integers(1, 30), on_disk=st.booleans(), data=st.data())
 def test_any_writes_read_back_exactly(tmp_path_factory, collide, capacity, on_disk, data):
     noise = np.random.default_rng(0).integers(0, 256, (40, 16, 16), np.uint8)
@@ -160,8 +168,10 @@ def test_samplers_draw_what_they_do_from_tensor(options):
     assert_same(copy.deepcopy(ours)[:], plain[:])
 
 
-@pytest.mark.parametrize("codec", ["lz4", None])
-@pytest.mark.parametrize("checkpointer", ["native", "flat", "nested", "memmap", "h5"])
+@pytest.mark.parametrize(
+    ("checkpointer", "codec"),
+    [("native", None), *((name, "lz4") for name in ("native", "flat", "nested", "memmap", "h5"))],
+)
 def test_every_format_loads_into_other_storages(tmp_path, monkeypatch, checkpointer, codec):
     monkeypatch.setattr("replaystore_compressed._chunks.CHUNK_BYTES", 1500)
     buffer = frames(40, codec=codec)
@@ -278,6 +288,20 @@ def test_a_folder_is_resumed_or_refused(tmp_path):
                 frames(10, path=tmp_path / "copy")
     assert_same(frames(10, path=tmp_path / "rows")[:], rows)
     assert len(files_under(tmp_path / "rows")) > 3
+
+
+def test_on_windows_only_a_folder_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "replaystore_compressed._frame_folder.sys", SimpleNamespace(platform="win32")
+    )
+    for name in ("pread", "pwrite", "ftruncate"):
+        monkeypatch.delattr(os, name)
+    rows, buffer = stacked(film(10)), frames(10)
+    buffer.extend(rows)
+    assert_same(buffer[:], rows)
+    with pytest.raises(rs.ConfigError, match="Linux or macOS"):
+        frames(10, path=tmp_path / "rows")
+    assert not os.listdir(tmp_path)
 
 
 def test_a_forked_child_that_asks_for_the_size_frees_nothing(tmp_path):

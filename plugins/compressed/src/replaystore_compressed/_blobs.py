@@ -12,12 +12,13 @@ import replaystore as rs
 
 #: Returns a named array of at least this length, as `Storage.side_array` does.
 Arrays = Callable[[str, int, Any], NDArray[Any]]
+Numbers = NDArray[Any] | list[int]
 
 
 class Blobs(Protocol):
     def reserve(self, count: int) -> None: ...
     def put(self, number: int, blob: bytes) -> None: ...
-    def get(self, numbers: list[int]) -> Iterable[bytes]: ...
+    def get(self, numbers: Numbers) -> Iterable[bytes]: ...
     def keep(self, live: NDArray[Any], dead: NDArray[Any], sizes: NDArray[Any]) -> None:
         """Give up the room of every frame but the live ones."""
 
@@ -26,24 +27,25 @@ class Blobs(Protocol):
 
 class MemoryBlobs:
     def __init__(self) -> None:
-        self._blobs: list[bytes] = []
+        # An array gathers scattered objects several times faster than a loop over a list does.
+        self._blobs: NDArray[Any] = np.empty(0, object)
 
     def reserve(self, count: int) -> None:
-        self._blobs += [b""] * (count - len(self._blobs))
+        room = np.full(max(count - len(self._blobs), 0), b"", object)
+        self._blobs = np.concatenate([self._blobs, room])
 
     def put(self, number: int, blob: bytes) -> None:
         self._blobs[number] = blob
 
-    def get(self, numbers: list[int]) -> Iterable[bytes]:
-        blobs = self._blobs
-        return [blobs[number] for number in numbers]
+    def get(self, numbers: Numbers) -> Iterable[bytes]:
+        blobs: list[bytes] = self._blobs.take(numbers).tolist()
+        return blobs
 
     def keep(self, live: NDArray[Any], dead: NDArray[Any], sizes: NDArray[Any]) -> None:
-        for number in dead.tolist():
-            self._blobs[number] = b""
+        self._blobs[dead] = b""
 
     def nbytes(self, live: NDArray[Any]) -> int:
-        return sys.getsizeof(self._blobs) + sum(map(sys.getsizeof, self.get(live.tolist())))
+        return self._blobs.nbytes + sum(map(sys.getsizeof, self.get(live)))
 
 
 class FileBlobs:
@@ -66,7 +68,7 @@ class FileBlobs:
         self._gaps[-1][0] += len(blob)
         self._offsets[number] = start
 
-    def get(self, numbers: list[int]) -> Iterable[bytes]:
+    def get(self, numbers: Numbers) -> Iterable[bytes]:
         places = zip(self._sizes[numbers].tolist(), self._offsets[numbers].tolist(), strict=True)
         return (os.pread(self._descriptor, size, offset) for size, offset in places)
 

@@ -1,6 +1,7 @@
 """The folder of a `frames` storage: a memmap storage for the rows, and a file of frames."""
 
 import os
+import sys
 from io import FileIO
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,11 @@ class FrameFolder:
     """One storage has it open at a time, because the index of frames is in that one's memory."""
 
     def __init__(self, path: Path, capacity: int | None) -> None:
+        if sys.platform == "win32":
+            raise rs.ConfigError(
+                "A 'frames' storage with a path needs the file locks of Linux or macOS. Leave "
+                "'path' out to keep the frames in memory."
+            )
         names = set(os.listdir(path)) if path.is_dir() else set()
         if path.is_file() or names - {_ROWS, _FRAMES, _RECORD, _DRAFT, "lost+found"}:
             raise rs.ConfigError(f"{path} holds files that are not a frames storage's.")

@@ -50,12 +50,12 @@ class SavedFrames:
         ):
             raise ValueError("the frames do not fit together")
         if coder is not None:
-            keys = np.flatnonzero(own).tolist()
-            for key, frame in zip(keys, coder.unpack(self._get(keys)), strict=True):
+            keys = np.flatnonzero(own)
+            for key, frame in zip(keys.tolist(), coder.unpack(self._get(keys)), strict=True):
                 self._blobs[key] = bytes(frame)
 
-    def _get(self, numbers: list[int]) -> Iterator[bytes]:
-        return map(self._blobs.__getitem__, numbers)
+    def _get(self, numbers: NDArray[Any]) -> Iterator[bytes]:
+        return map(self._blobs.__getitem__, numbers.tolist())
 
     def decode(self, numbers: NDArray[Any], size: int) -> NDArray[Any]:
         return decode_frames(numbers, self._keys, self._get, self.coder, size)
@@ -136,7 +136,7 @@ class FramePacker(rs.Component):
             )
             if pieces == 1:
                 blobs, keys, hashes = (
-                    list(pool.blobs.get(used.tolist())),
+                    list(pool.blobs.get(used)),
                     pool.keys[used],
                     pool.hashes[used],
                 )

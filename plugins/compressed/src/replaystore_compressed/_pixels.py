@@ -63,16 +63,19 @@ def decode_columns(
     by_size: dict[int, dict[str, NDArray[Any]]] = {}
     for name, cut in cuts.items():
         if name in columns:
-            by_size.setdefault(cut.size, {})[name] = columns[name][:, : cut.depth].ravel()
-    for size, wanted in by_size.items():
-        if source.coder is None:
-            parts = {name: source.decode(numbers, size) for name, numbers in wanted.items()}
-        else:  # Most frames of a row appear twice, so decode each once.
-            distinct = np.unique(np.concatenate(list(wanted.values())))
-            frames = source.decode(distinct, size)
-            parts = {name: frames.take(distinct.searchsorted(n), 0) for name, n in wanted.items()}
-        for name, part in parts.items():
-            columns[name] = stacks.join(part, cuts[name])
+            numbers = columns[name][:, : cut.depth].ravel()
+            if source.coder is None:
+                columns[name] = stacks.join(source.decode(numbers, cut.size), cut)
+            else:
+                by_size.setdefault(cut.size, {})[name] = numbers
+    for size, wanted in by_size.items():  # Most frames of a row appear twice, so decode each once.
+        ordered = np.sort(np.concatenate(list(wanted.values())))
+        is_first = np.ones(len(ordered), bool)
+        is_first[1:] = ordered[1:] != ordered[:-1]  # Quicker than np.unique for so few.
+        distinct = ordered[is_first]
+        frames = source.decode(distinct, size)
+        for name, numbers in wanted.items():
+            columns[name] = stacks.join(frames.take(distinct.searchsorted(numbers), 0), cuts[name])
     return columns
 
 

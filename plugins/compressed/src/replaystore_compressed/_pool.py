@@ -21,23 +21,20 @@ def xor(first: Any, second: Any) -> NDArray[Any]:
 def decode_frames(
     numbers: NDArray[Any],
     keys: NDArray[Any],
-    get: Callable[[list[int]], Any],
+    get: Callable[[NDArray[Any]], Any],
     coder: Coder | None,
     size: int,
 ) -> NDArray[Any]:
     """These frames of `size` bytes, a row each. Raises ValueError if one has another size."""
     if coder is None:
-        return _matrix(get(numbers.tolist()), len(numbers), size)
+        return _matrix(get(numbers), len(numbers), size)
     bases = keys.take(numbers)
-    frames = _matrix(get(bases.tolist()), len(numbers), size)
-    if (differing := np.flatnonzero(bases != numbers)).size:
-        deltas = iter(coder.unpack(get(numbers[differing].tolist())))
-        zeros = bytes(size)
-        frames ^= _matrix(
-            (next(deltas) if own else zeros for own in (bases != numbers).tolist()),
-            len(numbers),
-            size,
-        )
+    differs = bases != numbers
+    unpacked, zeros = iter(coder.unpack(get(numbers[differs]))), bytes(size)
+    deltas = [next(unpacked) if own else zeros for own in differs.tolist()]
+    frames = _matrix(deltas, len(numbers), size)
+    del unpacked, deltas  # So that the keys take their place in the processor's cache.
+    frames ^= _matrix(get(bases), len(numbers), size)
     return frames
 
 
@@ -129,9 +126,8 @@ class FramePool:
             self._index()
         while not self._free:
             stop = min(self._free_from + 4096, len(self.keys))
-            self._free = (self._free_from + np.flatnonzero(self.keys[self._free_from : stop] == 0))[
-                ::-1
-            ].tolist()
+            vacant = self._free_from + np.flatnonzero(self.keys[self._free_from : stop] == 0)
+            self._free = vacant[::-1].tolist()
             self._free_from = stop
             if not self._free and stop == len(self.keys):
                 self._reserve(stop + stop // 4)
