@@ -23,7 +23,7 @@ FRAMES_PER_BATCH = 100
 WARM_UP = 1000
 
 
-def evaluate(actor: QValueActor, episodes: int = 5) -> float:
+def evaluate(actor: QValueActor, episodes: int = 3) -> float:
     env = GymEnv("CartPole-v1", categorical_action_encoding=True)
     env.set_seed(1000)
     with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):

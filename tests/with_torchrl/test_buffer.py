@@ -109,6 +109,23 @@ def test_a_new_id_begins_an_episode_though_nothing_else_shows_it(num_envs):
     assert [len(episode) for episode in buffer.episodes()] == [4, 2]
 
 
+@pytest.mark.parametrize("num_envs", [None, 1])
+def test_no_episode_takes_another_adapters_steps_or_spans_refused_ones(num_envs):
+    def two_steps(start):
+        after = {"done": torch.zeros(2, 1, dtype=torch.bool)}
+        return TensorDict(t=torch.arange(start, start + 2), next=after, batch_size=[2])
+
+    first = make(num_envs=num_envs)
+    second = as_buffer(first.source, priority_key="error")
+    for adapter, start in ((first, 0), (second, 50), (first, 2)):
+        adapter.extend(two_steps(start))
+    with pytest.raises(rs.SchemaError):
+        first.extend(two_steps(4).exclude("t"))
+    first.extend(two_steps(6))
+    assert [rows["t"].tolist() for rows in first.episodes()] == [[0, 1, 2, 3], [50, 51], [6, 7]]
+    assert repr(second) == f"as_buffer({first.source!r}, priority_key='error')"
+
+
 def fill_from_two_processes(buffer):
     workers = MultiSyncCollector(
         [cartpole] * 2,

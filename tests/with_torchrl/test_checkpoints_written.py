@@ -146,8 +146,10 @@ def test_strings_bfloat16_odd_keys_and_torchrls_index(ndim, tmp_path):
 
 
 def test_a_users_index_is_renamed(tmp_path):
-    dump(tmp_path, TensorDict({"index": torch.tensor([7, 8]), "x": torch.ones(2)}, [2]))
-    assert rs.load(tmp_path)[:]["torchrl_index"].tolist() == [7, 8]
+    index = torch.arange(600)
+    index[300] = 7  # In every other row it repeats the slot, as TorchRL's own does.
+    dump(tmp_path, TensorDict({"index": index, "x": torch.ones(600)}, [600]), capacity=600)
+    assert torch.equal(rs.load(tmp_path)[:]["torchrl_index"], index)
 
 
 def test_pickled_objects_are_refused_or_left_out(tmp_path):

@@ -3,6 +3,7 @@
 import copy
 import multiprocessing
 import pickle
+import threading
 
 import h5py
 import numpy as np
@@ -343,6 +344,41 @@ def test_flattened_environments_are_saved_as_separate_episodes(make, kind, tmp_p
         episodes = [episode["t"].tolist() for episode in loaded.episodes()]
     runs = [(29, 38), (52, 55), (65, 71), (55, 57)]
     assert episodes == [list(range(*bounds)) for bounds in runs]
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("saver", [threading.Thread, multiprocessing.get_context("fork").Process])
+def test_a_write_can_wait_for_a_save(make, saver, tmp_path, monkeypatch):
+    def run(start):
+        return steps(start, start + 10).set(("collector", "traj_ids"), torch.full([10], start))
+
+    class Pause:
+        def save(self, chunks):
+            begun.set()
+            assert waiting.wait(30)
+            yield from chunks
+
+        def load(self, chunks):
+            return chunks
+
+    def asked():
+        if begun.is_set():
+            waiting.set()
+        return held_by_other_saver()
+
+    monkeypatch.setattr("replaystore._storage.frozen.KEPT_BYTES", 0)
+    buffer, begun, waiting = make("memmap", 10), multiprocessing.Event(), multiprocessing.Event()
+    source = buffer.storage.source
+    held_by_other_saver, source.held_by_other_saver = source.held_by_other_saver, asked
+    buffer.extend(run(0))
+    source.register_save_hook(Pause())
+    saving = saver(target=source.save, args=[tmp_path / "saved"])
+    saving.start()
+    assert begun.wait(30)
+    buffer.extend(run(13))
+    saving.join()
+    assert buffer["t"].tolist() == list(range(13, 23))
+    assert rs.load(tmp_path / "saved", hooks=[Pause()])[:]["t"].tolist() == list(range(10))
 
 
 def test_saves_given_to_the_wrong_reader_say_what_to_do(make, tmp_path):

@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDictBase
 
 import replaystore as rs
-from replaystore_torchrl._sharing import is_shared, not_shared
+from replaystore_torchrl._sharing import not_shared
 from replaystore_torchrl._trajectories import Trajectories
 
 #: What a draw adds to a batch, which would collide with the next draw's if it were stored.
@@ -34,7 +34,7 @@ class BufferAdapter:
         self.source, self.priority_key = source, priority_key
         self.shared = False
         self._storage = source.storage  # Multi-process collectors require the name.
-        self._owner = None if is_shared(source.storage) else os.getpid()
+        self._owner = None if source.shared else os.getpid()
         self._trajectories = Trajectories(source)
         samplers = (part.sampler for part in source.members.values() or [source])
         self._prioritized = any(
@@ -135,7 +135,8 @@ class BufferAdapter:
         vars(self).update(state)
 
     def __repr__(self) -> str:
-        return f"as_buffer({self.source!r})"
+        key = "" if self.priority_key == "td_error" else f", priority_key={self.priority_key!r}"
+        return f"as_buffer({self.source!r}{key})"
 
 
 def _checked(steps: Any) -> Any:

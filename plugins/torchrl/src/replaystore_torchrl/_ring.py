@@ -1,7 +1,9 @@
 """Keeps TorchRL's writer, which picks the slots, in step with the storage's own write position."""
 
 import threading
+import time
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,6 +14,12 @@ from torchrl.data import RoundRobinWriter
 
 import replaystore as rs
 from replaystore_torchrl._trajectories import IDS
+
+_PAUSE = 0.05
+
+
+class _HeldUp(Exception):
+    """The storage is trying a write again, because a save in this process is in its way."""
 
 
 def round_robin_writers(buffers: Iterable[Any]) -> list[Any]:
@@ -48,28 +56,36 @@ def _restore_writer(writer: Any, method: str, storage: rs.Storage, saved: Any) -
 class Appender:
     """Adds rows as a buffer does. Assigning would leave episodes and the write position behind."""
 
-    def __init__(self, storage: rs.Storage) -> None:
-        self._choice = _ChosenSlots()
+    def __init__(self, storage: rs.BaseStorage) -> None:
+        self._storage, self._choice = storage, _ChosenSlots()
         self._buffer = rs.ReplayBuffer(storage, writer=self._choice)
         self._tail = _Tail()
 
     def append(self, slots: NDArray[Any], data: Any) -> None:
-        self._choice.local.slots = slots.reshape(-1)
+        self._choice.local.slots, self._choice.local.tried = slots.reshape(-1), None
         write = self._buffer.extend if slots.ndim else self._buffer.add
         ids = data.get(IDS, None) if isinstance(data, TensorDictBase) else None
         if ids is None or not slots.size or ids.numel() != slots.size:
             write(data)
             return
-        with self._buffer.storage.lock:
-            write(data)
-            self._separate(slots.reshape(-1), ids.numpy(force=True).reshape(-1))
+        # No one may see the marks before they are corrected, so the lock is held throughout. But a
+        # save needs that lock, so a write that has to wait for one must let go and start again.
+        while True:
+            with self._storage.lock:
+                if (wait := self._storage.held_by_other_saver()) is None:
+                    self._choice.local.tried = set()
+                    with suppress(_HeldUp):
+                        write(data)
+                        self._separate(slots.reshape(-1), ids.numpy(force=True).reshape(-1))
+                        return
+            wait() if wait else time.sleep(_PAUSE)
 
     def _separate(self, slots: NDArray[Any], ids: NDArray[Any]) -> None:
         """Begin an episode wherever the trajectory changes, as between flattened environments.
 
         The marks are corrected in place, since a write for each run could be refused halfway.
         """
-        ledger, tail = self._buffer.storage.ledger, self._tail
+        ledger, tail = self._storage.ledger, self._tail
         whole = len(slots) <= ledger.length
         slots, ids = slots[-ledger.length :], ids[-ledger.length :]
         begins = ledger.step[slots] == 0
@@ -98,6 +114,11 @@ class _ChosenSlots:
 
     def place(self, storage: rs.Storage, columns: rs.Columns, count: int) -> range | NDArray[Any]:
         slots: NDArray[Any] = self.local.slots
+        if (tried := self.local.tried) is not None:
+            # A first write is placed twice too, but begins a generation in between.
+            if storage.ledger.generation in tried:
+                raise _HeldUp
+            tried.add(storage.ledger.generation)
         cursor, capacity = storage.ledger.cursor, storage.capacity
         if len(slots) != count:
             raise rs.SchemaError(f"TorchRL chose {len(slots)} slots, but there are {count} rows.")

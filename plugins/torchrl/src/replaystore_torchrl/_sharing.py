@@ -1,12 +1,8 @@
-"""Whether rows written in one process reach the others."""
+"""The refusal of a write that other processes would not see."""
 
 from typing import Any
 
 import replaystore as rs
-
-
-def is_shared(storage: Any) -> bool:
-    return bool(getattr(storage, "shared", False))
 
 
 def not_shared(storage: Any) -> rs.ConfigError:

@@ -21,7 +21,7 @@ from torchrl.data import (
 import replaystore as rs
 from replaystore_torchrl._columns import KeyReader, KeyView
 from replaystore_torchrl._ring import Appender, align, align_after, round_robin_writers
-from replaystore_torchrl._sharing import is_shared, not_shared
+from replaystore_torchrl._sharing import not_shared
 
 _SAMPLERS = "torchrl.data.replay_buffers.samplers."
 _BUFFERS = "torchrl.data.replay_buffers.replay_buffers."
@@ -62,7 +62,7 @@ class StorageAdapter(TensorStorage):  # type: ignore[misc]
         self._attached_entities_list: list[Any] = []
         Storage.__init__(self, source.capacity or sys.maxsize)
         self.device = source.device or torch.device("cpu")
-        self._owner = None if is_shared(source) else os.getpid()
+        self._owner = None if source.shared else os.getpid()
         self._appender, self._keys = Appender(source), KeyReader(source)
         self._revision, self._revised_at = 0, (-1, -1)
 

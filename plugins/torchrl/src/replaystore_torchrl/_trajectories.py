@@ -35,6 +35,8 @@ class Trajectories(threading.local):
         self._named = 0
         self._last_step: tuple[Any, dict[Any, torch.Tensor]] | None = None
         self._generation = -1
+        # Of its own, so that no other adapter's or caller's rows are taken for the next steps.
+        self._writer_id = f"torchrl-{id(self)}-{threading.get_ident()}"
 
     def write(self, steps: Any) -> torch.Tensor:
         """Write [..., time] steps. Return their slots in that shape, with -1 for padding."""
@@ -72,7 +74,8 @@ class Trajectories(threading.local):
     def _write_unbroken(self, steps: Any) -> torch.Tensor:
         ids, pairs = steps.get(IDS, None), _observations(steps)
         if self._last_step is None or self._generation != self._current_generation():
-            self._buffer.end_episodes()  # Whatever is open, as after a load, is not this batch's.
+            # Whatever is open, as after a load, is not this batch's.
+            self._buffer.end_episodes(writer_id=self._writer_id)
         else:
             last_ids, expects = self._last_step
             same = torch.ones(len(steps), dtype=torch.bool)
@@ -81,8 +84,11 @@ class Trajectories(threading.local):
             for key in pairs.keys() & expects.keys():
                 same &= _equal_rows(pairs[key][0][:, 0], expects[key])
             if not same.all():
-                self._buffer.end_episodes((~same).nonzero()[:, 0].tolist())
-        slots = self._buffer.extend(steps)
+                self._buffer.end_episodes(
+                    (~same).nonzero()[:, 0].tolist(), writer_id=self._writer_id
+                )
+        self._last_step = None  # No episode may run across a batch that is refused.
+        slots = self._buffer.extend(steps, writer_id=self._writer_id)
         expects = {key: after[:, -1].clone() for key, (_, after) in pairs.items()}
         self._last_step = None if ids is None else ids[:, -1].clone(), expects
         self._generation = self._current_generation()
@@ -137,7 +143,7 @@ class Trajectories(threading.local):
             writer_id = self._open.pop(next(iter(self._open))).writer_id
         else:
             self._named += 1
-            writer_id = f"torchrl-{id(self)}-{threading.get_ident()}-{self._named}"
+            writer_id = f"{self._writer_id}-{self._named}"
         self._buffer.end_episodes(writer_id=writer_id)
         return writer_id
 

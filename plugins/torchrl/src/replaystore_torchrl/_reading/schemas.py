@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 
 import replaystore as rs
-from replaystore_torchrl._reading.rows import Path, Rows
+from replaystore_torchrl._reading.rows import CHUNK_BYTES, Path, Rows
 
 _ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "@": "%40"})
 _INDEX, _RENAMED = ("index",), ("torchrl_index",)
-_STEPS_COMPARED = 256
 
 
 def settle_index(rows: Rows) -> None:
@@ -24,8 +23,9 @@ def _holds_slots(rows: Rows) -> bool:
     source, width = rows.columns[_INDEX], rows.width
     if source.field.dtype != "int64" or source.field.kind != "tensor":
         return False
-    for start in {0, max(rows.steps - _STEPS_COMPARED, 0)} if rows.steps else ():
-        stop = min(start + _STEPS_COMPARED, rows.steps)
+    stride = max(1, CHUNK_BYTES // (source.field.row_bytes * width or 1))
+    for start in range(0, rows.steps, stride):
+        stop = min(start + stride, rows.steps)
         values = source.read(start * width, stop * width).reshape(stop - start, -1)
         if (values != np.arange(start, stop)[:, None]).any():
             return False
