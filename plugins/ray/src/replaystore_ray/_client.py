@@ -14,7 +14,7 @@ from ray.exceptions import RayError, RayTaskError
 
 import replaystore as rs
 from replaystore_ray._board import Board
-from replaystore_ray._messages import Drawn, Loss, Plan, Status
+from replaystore_ray._messages import Drawn, Plan, Restart, Status
 from replaystore_ray._shard import Shard
 
 # Ray spreads only actors that ask for something, and a restart must not wait for a free CPU.
@@ -66,7 +66,7 @@ class Client:
         self.generation = 0
         self.schema: str | None = None
         self.warned: list[int] = np.broadcast_to(warned, len(actors)).tolist()
-        self._unreported: list[Loss] = []
+        self._unreported: list[Restart] = []
 
     def check_usable(self) -> None:
         if os.getpid() != self._pid:
@@ -107,13 +107,13 @@ class Client:
     def note(self, shard: int, status: Status) -> None:
         self.generation += status.epoch != self.statuses[shard].epoch
         self.statuses[shard], self.schema = status, status.schema or self.schema
-        self.note_losses(shard, status)
+        self.note_restarts(shard, status)
 
-    def note_losses(self, shard: int, status: Status) -> None:
-        self._unreported += status.losses[self.warned[shard] :]
-        self.warned[shard] = max(self.warned[shard], len(status.losses))
+    def note_restarts(self, shard: int, status: Status) -> None:
+        self._unreported += status.restarts[self.warned[shard] :]
+        self.warned[shard] = max(self.warned[shard], len(status.restarts))
 
-    def report_losses(self) -> None:
+    def report_restarts(self) -> None:
         while self._unreported:
             shard, rows, checkpoint, version = self._unreported.pop(0)
             since = f"version {version} of {checkpoint}" if checkpoint else "no checkpoint"

@@ -70,7 +70,7 @@ class Delivery:
             problem = f"An earlier write of {what} to shard {shard} failed: {error}"
             self.failures.append(type(error)(problem))
         else:
-            self._client.note_losses(shard, receipt.status)
+            self._client.note_restarts(shard, receipt.status)
             if receipt.slots is not None:
                 self._receipts.append((message.tickets, receipt.slots, receipt.write_ids))
         self._queues[shard].popleft()

@@ -144,10 +144,10 @@ class Drawer:
         if request is None:
             return None
         client = self._client
-        before = [(status.epoch, status.losses) for status in client.statuses]
+        before = [(status.epoch, status.restarts) for status in client.statuses]
         replies: list[Drawn] = client.fetch_all(request.refs)
         client.note_draws(replies, request.asked)
-        same = before == [(reply.status.epoch, reply.status.losses) for reply in replies]
+        same = before == [(reply.status.epoch, reply.status.restarts) for reply in replies]
         whole = all(r.info or not count for r, count in zip(replies, request.counts, strict=True))
         agreed = len({epoch for epoch, _ in before}) == 1
         return _Round(request, replies) if same and whole and agreed else None

@@ -25,11 +25,11 @@ class Plan(NamedTuple):
     arguments: dict[str, Any]
 
 
-class Loss(NamedTuple):
-    """A restart of a shard, which lost the `rows` written to it since `checkpoint`."""
+class Restart(NamedTuple):
+    """A restart of a shard, which lost the rows written to it since `checkpoint`."""
 
     shard: int
-    rows: int
+    lost_rows: int
     checkpoint: str | None
     version: int | None
 
@@ -41,7 +41,7 @@ class Status(NamedTuple):
     length: int
     added: int
     schema: str | None
-    losses: tuple[Loss, ...]
+    restarts: tuple[Restart, ...]
 
 
 class Run(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import replaystore as rs
 from replaystore import formats
 from replaystore_ray._board import Board
-from replaystore_ray._messages import Loss, Piece, Plan, Source, Status
+from replaystore_ray._messages import Piece, Plan, Restart, Source, Status
 from replaystore_ray._pieces import folder_of, native, open_piece, versions_to_keep
 
 
@@ -18,7 +18,7 @@ class Progress(NamedTuple):
     epoch: str = ""
     added: int = 0
     highest_id: int = 0
-    losses: tuple[Loss, ...] = ()
+    restarts: tuple[Restart, ...] = ()
 
 
 def takes_priorities(sampler: Any) -> bool:
@@ -69,8 +69,8 @@ class RecoveringShard:
         before = self._progress
         rows = max(before.added - self.buffer.write_count, 0) if before.epoch == epoch else 0
         place = (str(source.location), source.version) if source else (None, None)
-        losses = (*before.losses, Loss(self.index, rows, *place))
-        self._progress = before._replace(epoch=epoch, losses=losses)
+        restarts = (*before.restarts, Restart(self.index, rows, *place))
+        self._progress = before._replace(epoch=epoch, restarts=restarts)
         self.taken = dict(source.pieces[self.index].taken) if source else {}
 
     def _fill(self, source: Source | None) -> None:
@@ -102,9 +102,9 @@ class RecoveringShard:
         buffer = self.ready()
         if (schema := buffer.storage.schema) is not self._schema[0]:
             self._schema = schema, schema.model_dump_json() if schema else None
-        epoch, _, _, losses = self._progress
+        epoch, _, _, restarts = self._progress
         text = self._schema[1] if len(buffer) else None
-        return Status(epoch, len(buffer), buffer.write_count, text, losses)
+        return Status(epoch, len(buffer), buffer.write_count, text, restarts)
 
     def require_schema(self, text: str) -> None:
         if text == self.status().schema:

@@ -17,7 +17,7 @@ from replaystore_ray import _client, _saving
 from replaystore_ray._client import Client
 from replaystore_ray._drawing import Drawer
 from replaystore_ray._engine import RayEngine
-from replaystore_ray._messages import Array, Loss, Plan, Status
+from replaystore_ray._messages import Array, Plan, Restart, Status
 from replaystore_ray._options import RayOptions
 from replaystore_ray._outbox import Outbox
 from replaystore_ray._reading import as_slots, read_rows
@@ -95,9 +95,9 @@ class RayStorage(rs.BaseStorage):
             self.outbox.flush()
             self.check_health()
 
-    def losses(self) -> list[Loss]:
-        """A record of each restart: the `shard`, its lost `rows`, `checkpoint` and `version`."""
-        return [loss for status in self.synchronise() for loss in status.losses]
+    def restarts(self) -> list[Restart]:
+        """A record of each restart: its `shard`, `lost_rows`, `checkpoint` and `version`."""
+        return [each for status in self.synchronise() for each in status.restarts]
 
     def lengths(self) -> list[int]:
         """The number of rows in each shard."""
@@ -130,7 +130,7 @@ class RayStorage(rs.BaseStorage):
             with self.lock:
                 self.outbox.stop_timer()
                 self.outbox.flush()
-                self.client.report_losses()
+                self.client.report_restarts()
         finally:
             super().close()
             if self._owner and ray.is_initialized():
@@ -159,7 +159,7 @@ class RayStorage(rs.BaseStorage):
             raise rs.StorageError("This buffer is closed.")
         client = self.client
         self.outbox.raise_failure()
-        client.report_losses()
+        client.report_restarts()
         if client.schema != self._adopted and client.schema is not None:
             schema = rs.Schema.model_validate_json(client.schema)
             self.outbox.use_schema(schema, client.plan.arguments["done_key"])

@@ -1,0 +1,75 @@
+"""Shards that die and come back."""
+
+import copy
+import os
+import shutil
+import signal
+
+import pytest
+from ray_shards.shards import draws, episodes, on_shard
+from support import (
+    steps,
+)
+
+import replaystore as rs
+
+
+def restart(buffer):
+    """What Ray does for shard 0 after a kill, without the seconds that a new process takes."""
+    plan = buffer.storage.client.plan
+    on_shard(buffer, 0, lambda shard: (vars(shard).clear(), shard.__init__(plan, 0)))
+
+
+def test_a_killed_shard_comes_back_from_its_checkpoint(sharded, tmp_path):
+    buffer = sharded(sampler={"type": "slice", "length": 4, "starts": "prioritized"})
+    other, rows = copy.deepcopy(buffer), steps(0, 35, episode=100)
+    buffer.extend(rows[:10])
+    buffer.save(tmp_path)
+    buffer.extend(rows[10:20])
+    old = buffer.sample()
+    buffer.extend(steps(100, 105), writer_id="on another shard")
+    assert buffer.storage.lengths() == [20, 5, 0]
+    os.kill(on_shard(buffer, 0, lambda _: os.getpid()), signal.SIGKILL)
+    buffer.extend(rows[20:])  # On their way while the shard is down, to the slots that were lost.
+    with pytest.warns(RuntimeWarning, match="Shard 0 restarted from version 1 .* lost 10 rows"):
+        buffer.storage.flush()
+    assert buffer.storage.restarts() == [(0, 10, str(tmp_path), 1)]
+    buffer.update_priority(old, 500.0)
+    assert buffer.priorities().max() == 1
+    assert episodes(buffer) == [list(range(10)), list(range(20, 35)), list(range(100, 105))]
+    assert (draws(buffer, 10)["id"].diff() == 1).all()
+    with pytest.warns(RuntimeWarning, match="restarted"):
+        assert len(other) == 30
+
+
+@pytest.mark.filterwarnings("ignore:Shard 0 restarted")
+def test_a_restart_never_hides_a_missing_checkpoint_or_undoes_a_clear(sharded, tmp_path):
+    buffer = sharded()
+    buffer.extend(steps(0, 5))
+    buffer.save(tmp_path / "run")
+    shutil.move(tmp_path / "run", tmp_path / "away")
+    restart(buffer)
+    with pytest.raises(rs.StorageError, match="cannot load its last checkpoint"):
+        len(buffer)
+    buffer.load(tmp_path / "away")
+    restart(buffer)
+    assert len(buffer) == 5
+    buffer.clear()
+    restart(buffer)
+    assert len(buffer) == 0
+    assert [each.checkpoint for each in buffer.storage.restarts()] == [str(tmp_path / "away"), None]
+
+
+def test_a_restart_before_any_save_is_reported_and_old_batches_update_nothing(sharded):
+    buffer = sharded(sampler="prioritized", max_age=0.01)
+    old = []
+    for _ in range(2):
+        buffer.clear()
+        buffer.extend(steps(0, 15))
+        old.append(buffer.sample())
+    restart(buffer)
+    buffer.extend(steps(15, 60))
+    buffer.update_priority(old[0], 500.0)
+    buffer.update_priority(old[1][old[1]["index"] < 100], 500.0)
+    with pytest.warns(RuntimeWarning, match="no checkpoint, and lost 5 rows"):
+        assert buffer.priorities().max() == 1

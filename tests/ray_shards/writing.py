@@ -1,0 +1,155 @@
+"""Rows on their way to the shards, and back."""
+
+import copy
+import time
+
+import numpy as np
+import pytest
+import ray
+import torch
+from ray_shards.shards import episodes, on_shard
+from support import (
+    RAGGED,
+    assert_whole,
+    ids,
+    steps,
+    steps_numbered,
+    varied,
+)
+
+import replaystore as rs
+
+
+def test_rows_come_back_from_both_nodes(sharded):
+    buffer = sharded()
+    with pytest.raises(rs.EmptyError):
+        buffer.sample()
+    buffer.extend(steps(0, 150))
+    assert buffer.add(steps(150, 151)[0]) < -1
+    assert len(buffer) == buffer.write_count == 151
+    assert sorted(ids(buffer[:])) == list(range(151))
+    batch = buffer.sample()
+    assert_whole(batch)
+    assert ids(buffer[batch["index"]]) == ids(batch)
+    assert set(buffer.sample(keys=["id"]).keys()) == {"id", "index"}
+    nodes = {
+        on_shard(buffer, i, lambda _: ray.get_runtime_context().get_node_id()) for i in range(3)
+    }
+    assert len(nodes) == 2
+    for index in (99, 300, -5):
+        with pytest.raises(rs.SlotError):
+            buffer[index]
+
+
+def test_a_bad_row_is_refused_at_once_and_a_reused_one_is_copied(sharded):
+    buffer, row = sharded(), steps(0, 1)[0]
+    buffer.add(row)
+    row["id"].fill_(7)
+    with pytest.raises(rs.SchemaError, match="observation"):
+        buffer.add(row.set("observation", torch.ones(9)))
+    with pytest.raises(rs.SchemaError, match="unexpected"):
+        copy.deepcopy(buffer).add(steps(1, 2)[0].set("extra", 1))
+    assert ids(buffer[:]) == [0]
+
+
+def test_episodes_stay_whole_across_batches_and_shards_fill_evenly(sharded):
+    buffer = sharded(3000, num_envs=3, write_batch=16)
+    for start in range(0, 140, 4):
+        for writer in range(2):
+            numbers = 700 * (3 * writer + torch.arange(3)[:, None]) + torch.arange(start, start + 4)
+            buffer.extend(steps_numbered(numbers, episode=7), writer_id=writer)
+    expected = [
+        list(range(700 * e + i, 700 * e + i + 7)) for e in range(6) for i in range(0, 140, 7)
+    ]
+    assert episodes(buffer) == expected
+    assert np.ptp(buffer.storage.lengths()) <= 21
+
+
+def test_a_large_batch_goes_through_the_object_store(sharded):
+    buffer = sharded(120_000)
+    buffer.extend(steps(0, 100_000))
+    rows = buffer[:]
+    assert_whole(rows)
+    assert sorted(ids(rows)) == list(range(100_000))
+    assert np.ptp(buffer.storage.lengths()) <= 40
+    assert_whole(buffer.sample(10_000))
+
+
+def test_env_ids_and_end_episodes(sharded):
+    buffer = sharded(num_envs=2)
+    buffer.add(steps_numbered(torch.tensor([0, 10])))
+    buffer.add(steps_numbered(torch.tensor([11])), env_ids=[1])
+    buffer.end_episodes([0])
+    buffer.add(steps_numbered(torch.tensor([1, 12])))
+    assert episodes(buffer) == [[0], [1], [10, 11, 12]]
+    with pytest.raises(rs.ConfigError, match="env_ids"):
+        buffer.end_episodes([2])
+    with pytest.raises(rs.SchemaError, match="2 environments"):
+        buffer.add(steps(0, 3))
+
+
+def test_rows_without_episodes_spread_and_keep_their_container(sharded):
+    buffer = sharded(collate_fn=lambda rows: {"x": np.stack([row["x"] for row in rows])})
+    buffer.extend({"x": np.arange(120)})
+    assert buffer.storage.lengths() == [40, 40, 40]
+    batch = buffer.sample()
+    assert isinstance(batch["index"], np.ndarray)
+    assert buffer[batch["index"]]["x"].tolist() == batch["x"].tolist()
+
+
+@pytest.mark.parametrize("storage", ["list", "memmap", "compressed"])
+def test_any_storage_with_text_and_ragged_fields(sharded, tmp_path, storage):
+    place = {"path": tmp_path / "live"} if storage == "memmap" else {}
+    buffer = sharded(storage=storage, schema=RAGGED, **place)
+    buffer.extend(varied(0, 30))
+    assert_whole(buffer.sample())
+    buffer.save(tmp_path / "saved")
+    assert "live" not in (tmp_path / "saved/manifest.json").read_text()
+    local = rs.load(tmp_path / "saved", storage="tensor")
+    assert_whole(local[:])
+    assert episodes(local) == episodes(buffer) == [list(range(i, i + 5)) for i in range(0, 30, 5)]
+
+
+def test_an_idle_clients_rows_arrive(sharded):
+    buffer = sharded(write_delay=0.01)
+    other = copy.deepcopy(buffer)
+    other.extend(steps(0, 5))
+    while len(buffer) < 5:
+        time.sleep(0.01)
+
+
+def test_a_copy_finds_the_rows_that_were_added_before_it(sharded):
+    buffer = sharded(write_delay=60)
+    buffer.extend(steps(0, 5))
+    assert len(ray.get(ray.put(buffer))) == 5
+
+
+def test_a_failed_write_reaches_the_caller_and_breaks_its_episode(sharded):
+    def fail_once(shard):
+        def write(*_):
+            del shard.buffer.storage.write
+            raise OSError("No space left on device")
+
+        shard.buffer.storage.write = write
+
+    buffer, rows = sharded(), steps(0, 9, episode=100)
+    buffer.extend(rows[:3])
+    buffer.storage.flush()
+    on_shard(buffer, 0, fail_once)
+    buffer.extend(rows[3:6])
+    with pytest.raises(rs.StorageError, match=r"3 rows to shard 0.*No space"):
+        buffer.storage.flush()
+    buffer.extend(rows[6:])
+    assert episodes(buffer) == [[0, 1, 2], [6, 7, 8]]
+
+
+def test_a_repeated_message_counts_once_and_an_early_one_waits(sharded):
+    buffer = sharded(write_batch=1)
+    delivery = buffer.storage.outbox.delivery
+    buffer.add(steps(0, 1)[0])
+    (message,) = delivery._queues[0]
+    delivery._submit(0, message, first=True)
+    assert len(buffer) == 1
+    message.number = 5
+    delivery._submit(0, message, first=False)
+    assert ray.get(message.ref) is None
