@@ -10,8 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from compressed.pictures import assert_same, film, part, stacked
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from support import at_line, files_under, fork, join
 
 import replaystore as rs

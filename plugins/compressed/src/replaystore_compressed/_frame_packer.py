@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import replaystore as rs
-from replaystore_compressed import _chunks as chunks
-from replaystore_compressed import _stacks as stacks
+from replaystore_compressed import _chunks as chunks, _stacks as stacks
 from replaystore_compressed._chunks import PACKED
 from replaystore_compressed._codecs import PROBE_COLUMN, CodecChoice, Coder, probe_column
 from replaystore_compressed._pixels import PixelFields, decode_columns

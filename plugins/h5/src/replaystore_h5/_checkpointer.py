@@ -8,8 +8,7 @@ import pydantic
 
 import replaystore as rs
 from replaystore.formats import Location, Manifest, NestedHook, Saved, Snapshot
-from replaystore_h5 import _datasets as datasets
-from replaystore_h5 import _places as places
+from replaystore_h5 import _datasets as datasets, _places as places
 from replaystore_h5._channels import Sink, Source, uninterrupted
 from replaystore_h5._episodes import EpisodeGroups, offsets_of
 from replaystore_h5._options import DatasetOptions
