@@ -16,6 +16,8 @@ from repository import ROOT, distributions_in
 import replaystore as rs
 from replaystore._cli import make_parser
 from replaystore._plugins.registry import registry
+from replaystore_datasets._metadata import Metadata
+from replaystore_datasets._statistics import Statistics
 
 MODULES = ["replaystore", "replaystore.formats", "replaystore.testing", "replaystore_ray.testing"]
 _MANUAL = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/**/*.md"))
@@ -41,6 +43,8 @@ def surface() -> Iterator[Promise]:
     buffer = rs.ReplayBuffer("list")
     yield from _members("replaystore.Storage.ledger", type(buffer.storage.ledger))
     yield from _members("replaystore.ReplayBuffer.settings", type(buffer.settings))
+    yield from _members("storage dataset.metadata", Metadata)
+    yield from _members("storage dataset.statistics", Statistics)
     yield from _components({"replaystore-core", *(plugin.name for plugin in plugins)})
 
 

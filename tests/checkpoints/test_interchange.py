@@ -59,7 +59,7 @@ def test_convert_keeps_rows_and_state_through_every_format_and_place(tmp_path, s
         assert (rs.verify(source).format, rs.inspect(source).storage) == (checkpointer, "h5")
     url, options = s3
     rs.convert(source, url, target_options=options)
-    rs.convert(url, tmp_path / "end.h5", source_options=options, compression="gzip")
+    rs.convert(url, tmp_path / "end.h5", source_options=options, codec="gzip")
     loaded = rs.load(tmp_path / "end.h5")
     assert content_of(loaded) == content_of(buffer)
     assert ids(loaded.sample()) == ids(buffer.sample())
@@ -83,7 +83,7 @@ def test_the_command_converts_one_version(tmp_path, capsys):
     buffer.clear()
     buffer.save(tmp_path / "run")
     places = [str(tmp_path / "run"), str(tmp_path / "out")]
-    options = ["--checkpointer", "h5", "--options", '{"compression": "lzf"}', "--version", "1"]
+    options = ["--checkpointer", "h5", "--options", '{"codec": "lzf"}', "--version", "1"]
     assert main(["convert", *places, *options, "--json"]) == 0
     summary = json.loads(capsys.readouterr().out)
     assert (summary["format"], summary["length"]) == ("h5", 10)

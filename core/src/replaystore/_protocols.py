@@ -228,13 +228,10 @@ class SupportsReference(Protocol):
 
 @runtime_checkable
 class SupportsWindows(Protocol):
-    """A storage that holds one window of a longer stream. It is locked around both calls."""
+    """A storage that holds one window of a longer stream."""
 
-    def before_draw(self) -> None:
-        """Move to the next window, as a new generation of rows, if this one is used up."""
-
-    def after_draw(self, count: int, ends_window: bool) -> bool:
-        """Count the rows or slices drawn, and say whether it ends an epoch of the whole stream."""
+    def choose(self, sampler: Sampler, batch_size: int, rng: np.random.Generator) -> Draw:
+        """Run the sampler, on a new generation of rows if need be. The storage is locked."""
 
 
 @runtime_checkable

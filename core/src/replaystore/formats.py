@@ -8,6 +8,7 @@ from replaystore._checkpoint.folder import FolderCheckpointer, read_file
 from replaystore._checkpoint.location import Location
 from replaystore._checkpoint.manifest import Manifest, Saved, Snapshot
 from replaystore._data.chunks import field_of
+from replaystore._errors import failing_as
 from replaystore._plugins.components import build, describe
 from replaystore._protocols import Packer, SupportsPacking, SupportsReference, SupportsShards
 
@@ -30,6 +31,7 @@ __all__ = [
     "describe",
     "dump_document",
     "encode_column",
+    "failing_as",
     "field_of",
     "parse_document",
     "read_file",

@@ -26,16 +26,13 @@ from replaystore._errors import (
 )
 from replaystore._forking import watch_forks
 from replaystore._plugins.components import describe
-from replaystore._protocols import Draw, Sampler, Storage, SupportsState, SupportsWindows, Writer
+from replaystore._protocols import Sampler, Storage, SupportsState, SupportsWindows, Writer
 from replaystore._sampling.ends import check_ends, done_column
 from replaystore._sampling.n_step import NStep
 from replaystore._sampling.per_storage import PerStorage
-from replaystore._sampling.simple import WithoutReplacement
 from replaystore._storage.base import select_columns
 from replaystore._storage.stream import Stream, assign_rows
 from replaystore._storage.writers import READ_ONLY
-
-_MOST_WINDOWS_PASSED = 100
 
 
 class _Reading:
@@ -172,7 +169,7 @@ class LocalEngine:
             if self._windows is None:
                 slots, extras, ends_epoch = self._sampler.sample(storage, size, rng)
             else:
-                slots, extras, ends_epoch = self._sample_stream(self._windows, size, rng)
+                slots, extras, ends_epoch = self._windows.choose(self._sampler, size, rng)
                 reading = self._readings.get(storage, self._new_reading)
             info: dict[str, Any] = {"index": slots, **extras}
             if self._ranked is not None:
@@ -193,24 +190,6 @@ class LocalEngine:
         if self._device is not None:
             info = batches.deliver(info, self._device, pin=False)
         return batch, info, ends_epoch
-
-    def _sample_stream(self, windows: SupportsWindows, size: int, rng: np.random.Generator) -> Draw:
-        """Pass over windows that cannot give a batch, such as one whose episodes are all short."""
-        passed = epochs = 0
-        while True:
-            try:
-                windows.before_draw()
-                slots, extras, ends_window = self._sampler.sample(self._storage, size, rng)
-                return Draw(slots, extras, windows.after_draw(len(slots), ends_window))
-            except EmptyError as error:
-                passed, epochs = passed + 1, epochs + windows.after_draw(0, True)
-                # Only a batch can end an iteration, which must not run on into the next epoch.
-                rows = getattr(self._sampler, "starts", self._sampler)
-                most_epochs = 1 if isinstance(rows, WithoutReplacement) else 2
-                if epochs == most_epochs or passed == _MOST_WINDOWS_PASSED:
-                    raise ConfigError(
-                        f"A window of the stream cannot give a batch. Raise window=. {error}"
-                    ) from error
 
     def _gather_steps(
         self, reading: _Reading, slots: Array, names: Sequence[str] | None, info: dict[str, Any]

@@ -9,7 +9,7 @@ _BUILT_IN = [
     ("sampler", "without_replacement", "_sampling.simple:WithoutReplacement", "Shuffled epochs"),
     ("sampler", "prioritized", "_sampling.prioritized:Prioritized", "In proportion to priority"),
     ("sampler", "slice", "_sampling.slices:Slice", "Windows of consecutive steps"),
-    ("writer", "top_k", "_buffer.top_k:TopK", "Keeps the rows with the highest value of a key"),
+    ("writer", "top_k", "_storage.top_k:TopK", "Keeps the rows with the highest value of a key"),
     ("writer", "round_robin", "_storage.writers:RoundRobin", "Overwrites the oldest row"),
     ("writer", "immutable", "_storage.writers:Immutable", "Refuses every write"),
     ("checkpointer", "native", "_checkpoint.native:Native", "Checksummed and incremental"),

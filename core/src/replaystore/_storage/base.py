@@ -240,30 +240,32 @@ class BaseStorage(Component, Saveable):
             self._builders[subset] = builder
         return builder(columns, batch)
 
-    def flatten(self, batch: Any) -> Columns:
-        """A batch's columns, checked but not written. The first batch fixes the schema."""
+    def flatten(self, data: Any, dims: int = 1) -> tuple[Schema, Columns, tuple[int, ...]]:
+        """The schema, columns and batch shape that a write would have. Nothing is changed."""
         with self.lock:
-            if self._flattener is None:
-                self._reset(self.options.first_schema(batch, 1, self.holds_objects))
-                return self.flatten(batch)
-            return self._flattener(batch, 1)[0]
+            flattener, columns, batch = self._flatten(data, dims)
+        return flattener.schema, columns, batch
+
+    def _flatten(self, data: Any, dims: int) -> tuple[Flattener, Columns, tuple[int, ...]]:
+        if self.closed:
+            self._check_usable()
+        flattener = self._flattener or Flattener(
+            self.options.first_schema(data, dims, self.holds_objects)
+        )
+        try:
+            columns, batch = flattener(data, dims)
+        except ShapeError:
+            if not self.shapes_may_vary:
+                raise
+            flattener = widen_to_fit(flattener, data, dims, self.options.declared_shapes)
+            columns, batch = flattener(data, dims)
+        return flattener, columns, batch
 
     def put(self, data: Any, dims: int, plan: Callable[..., Write]) -> Write:
         """The one write path. `plan(storage, schema, columns, batch)` decides where rows go."""
         while True:
             with self.lock:
-                if self.closed:
-                    self._check_usable()
-                flattener = self._flattener or Flattener(
-                    self.options.first_schema(data, dims, self.holds_objects)
-                )
-                try:
-                    columns, batch = flattener(data, dims)
-                except ShapeError:
-                    if not self.shapes_may_vary:
-                        raise
-                    flattener = widen_to_fit(flattener, data, dims, self.options.declared_shapes)
-                    columns, batch = flattener(data, dims)
+                flattener, columns, batch = self._flatten(data, dims)
                 write = plan(self, flattener.schema, columns, batch)
                 if self._schema is None:
                     self._reset(flattener.schema)

@@ -16,7 +16,7 @@ from replaystore._storage.options import StorageOptions
 
 # Larger fields gain nothing from sharing a cache line, and would be copied twice.
 _PACKED_FIELD_BYTES = 256
-_MANY_ROWS = 2048
+_BLOCK_ROWS = 2048
 
 
 def _usable_device(value: Any) -> str:
@@ -125,11 +125,11 @@ class TensorStorage(BaseStorage):
                 return
         where = slice(start, start + count) if slots.item(-1) - start == count - 1 else slots
         if not self._on_device:
+            if count > _BLOCK_ROWS and self._packed:
+                self._write_packed(where, columns)
+                columns = {n: column for n, column in columns.items() if n not in self._packed}
             for name, column in columns.items():
-                if count > _MANY_ROWS and name in self._packed:
-                    _as_items(stored[name])[where] = _as_items(np.ascontiguousarray(column))
-                else:
-                    stored[name][where] = column
+                stored[name][where] = column
             return
         index = where if isinstance(where, slice) else torch.tensor(slots, device=self.device)
         for name, column in columns.items():
@@ -137,6 +137,24 @@ class TensorStorage(BaseStorage):
                 self._on_device[name].write(index, column)
             else:
                 stored[name][where] = on_host(column)
+
+    def _write_packed(self, where: slice | Array, columns: Columns) -> None:
+        """Assemble rows in a block that stays in the CPU's cache, and store each just once."""
+        block = np.zeros(_BLOCK_ROWS, self._rows.dtype)
+        records = block.view(self._record)
+        pairs = [
+            (records[part], columns[name] if as_row is None else _as_items(columns[name]))
+            for name, (part, as_row) in self._packed.items()
+        ]
+        count = len(pairs[0][1])
+        for start in range(0, count, _BLOCK_ROWS):
+            stop = min(start + _BLOCK_ROWS, count)
+            for target, column in pairs:
+                target[: stop - start] = column[start:stop]
+            if isinstance(where, slice):
+                self._rows[where][start:stop] = block[: stop - start]
+            else:
+                self._rows[where[start:stop]] = block[: stop - start]
 
     def close(self) -> None:
         super().close()
@@ -148,8 +166,8 @@ class TensorStorage(BaseStorage):
 
 
 def _as_items(column: Array) -> Array:
-    """A view with one item a row, which NumPy scatters faster than it does short rows."""
-    return column.reshape(len(column), -1).view(f"V{column[0:1].nbytes}")[:, 0]
+    rows = np.ascontiguousarray(column).reshape(len(column), -1)
+    return rows.view(f"V{rows[0].nbytes}")[:, 0]
 
 
 class _DeviceColumn:

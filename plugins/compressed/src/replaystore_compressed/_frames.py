@@ -9,6 +9,7 @@ import pydantic
 from numpy.typing import NDArray
 
 import replaystore as rs
+from replaystore import formats
 from replaystore_compressed._blobs import FileBlobs, MemoryBlobs
 from replaystore_compressed._chunks import PACKED, valid_rows
 from replaystore_compressed._codecs import CodecChoice, Coder
@@ -204,7 +205,7 @@ class FramesStorage(rs.BaseStorage):
             marks = sum(array.itemsize for array in self.ledger.marks.values())
             return pool.nbytes + len(self) * (row + marks)
 
-    def packer(self) -> rs.Packer:
+    def packer(self) -> formats.Packer:
         return FramePacker(codec=self.options.codec).bound_to(self._parts, self.lock)
 
     def read_packed(self, slots: NDArray[Any]) -> rs.Columns:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import replaystore as rs
+from replaystore import formats
 from replaystore_compressed import _chunks as chunks
 from replaystore_compressed._chunks import PACKED
 from replaystore_compressed._codecs import PROBE_COLUMN, CodecChoice, Coder, probe_column
@@ -70,7 +71,7 @@ class CompressedStorage(rs.BaseStorage):
             slots, columns | {PACKED: chunks.objects(map(self._coder.compress, rows))}
         )
 
-    def packer(self) -> rs.Packer:
+    def packer(self) -> formats.Packer:
         return RowPacker(codec=self.options.codec)
 
     def read_packed(self, slots: NDArray[Any]) -> rs.Columns:

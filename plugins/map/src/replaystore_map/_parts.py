@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from numpy.typing import NDArray
 from tensordict import LazyStackedTensorDict
@@ -12,14 +12,6 @@ import replaystore as rs
 Array = NDArray[Any]
 Batch = tuple[int, ...]
 Path = tuple[str, ...]
-
-
-class _Flattened(Exception):
-    """Carries the columns out of a write that is not meant to happen."""
-
-
-def _intercept(_: Any, schema: rs.Schema, columns: rs.Columns, batch: Batch) -> NoReturn:
-    raise _Flattened(schema, columns, batch)
 
 
 class Part:
@@ -46,10 +38,7 @@ class Part:
 
     def flatten(self, data: Any, batch: Batch) -> rs.Columns:
         """Columns with a row for each position of `batch`. They may share memory with `data`."""
-        try:
-            self._empty.put(self._as_rows(data, len(batch)), len(batch), _intercept)
-        except _Flattened as result:
-            schema, columns, found = result.args
+        schema, columns, found = self._empty.flatten(self._as_rows(data, len(batch)), len(batch))
         if found != batch:
             raise rs.SchemaError(
                 f"The keys have batch size {list(batch)}, but {self.name!r} has {list(found)}."

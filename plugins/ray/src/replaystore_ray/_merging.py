@@ -78,7 +78,9 @@ class Merged:
     def _rows(self, shard: int, chunks: Iterator[rs.Columns]) -> Iterator[rs.Columns]:
         table = self._tables[shard]
         if table.packer and table.row_schema:
-            packer = formats.build("packer", table.packer.type, rs.Packer, **table.packer.options)
+            packer = formats.build(
+                "packer", table.packer.type, formats.Packer, **table.packer.options
+            )
             schema = table.row_schema
             chunks = (plain for c in packer.load(chunks) for plain in packer.unpack(c, schema))
         for chunk in chunks:

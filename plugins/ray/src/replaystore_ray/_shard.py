@@ -127,8 +127,7 @@ class Shard(RecoveringShard):
     def episode(self, token: str, number: int) -> rs.Columns:
         if token not in self._listings:
             raise rs.SlotError("This list of episodes has expired. Call episodes() again.")
-        storage: Any = self.buffer.storage
-        columns: rs.Columns = storage.flatten(self._listings[token][number])
+        columns: rs.Columns = self.buffer.storage.flatten(self._listings[token][number])[1]
         return columns
 
     def replace(self, client: str, epoch: str, source: Source | None) -> tuple[Any, float]:

@@ -23,14 +23,6 @@ from replaystore_ray._outbox import Outbox
 from replaystore_ray._reading import as_slots, read_rows
 
 
-class _Flattened(Exception):
-    """Carries checked columns out of `put`, before it would write them."""
-
-
-def _stop_at_plan(_: Any, *flattened: Any) -> NoReturn:
-    raise _Flattened(*flattened)
-
-
 class RayStorage(rs.BaseStorage):
     """Rows in `shards` Ray actors, which start when a `ReplayBuffer` takes the storage.
 
@@ -189,10 +181,7 @@ class RayStorage(rs.BaseStorage):
             client.check_usable()
             client.schema = client.board.get("schema")
             self.check_health()
-        try:
-            self.put(data, dims, _stop_at_plan)
-        except _Flattened as flattened:
-            schema, columns, batch = flattened.args
+        schema, columns, batch = self.flatten(data, dims)
         if client.schema is None:
             client.schema = client.board.claim("schema", schema.model_dump_json())
             self.check_health()

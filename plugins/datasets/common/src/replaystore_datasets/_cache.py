@@ -6,14 +6,14 @@ import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 import replaystore as rs
-from replaystore.formats import checksum, dump_document, parse_document
+from replaystore.formats import checksum, dump_document, failing_as, parse_document
 from replaystore_datasets._metadata import FORMAT_VERSION, Model
 from replaystore_datasets._rows import CachedRows, read_contents
 from replaystore_datasets._writing import sync
@@ -29,16 +29,8 @@ def digest(value: Any) -> str:
     return checksum(json.dumps(value, sort_keys=True).encode())
 
 
-@contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except rs.ReplayStoreError:
-        raise
-    except OSError as error:
-        failure = rs.StorageError(f"Cannot write the dataset cache in {folder}: {error}")
-        failure.errno = error.errno
-        raise failure from error
+def writing_to(folder: Path) -> AbstractContextManager[None]:
+    return failing_as(f"write the dataset cache in {folder}")
 
 
 class Current(Model):

@@ -38,7 +38,7 @@ class Converter:
     def __call__(self, rows: Any) -> Batch:
         if self._checker is None:
             return self._first(rows)
-        columns = self._checker.flatten(rows)
+        _, columns, _ = self._checker.flatten(rows)
         self._inspect_images(rows)
         ends = np.full(len(next(iter(columns.values()))), DONE not in columns)
         for name in (DONE, "next/truncated") if DONE in columns and len(ends) else ():
@@ -52,8 +52,9 @@ class Converter:
         if self._overrides:
             merged = checker.options.overrides | dict(self._overrides)
             checker = rs.make_storage("tensor", capacity=1, schema=merged)
-        checker.flatten(rows)
-        schema: Any = checker.schema
+        schema: Any = checker.flatten(rows)[0]
+        with checker.replacing(schema):
+            pass
         if not hasattr(schema.tree, "children"):
             raise rs.SchemaError("A dataset yields mappings or TensorDicts, not bare arrays.")
         chosen = schema.fields if self._keys is None else schema.select(self._keys)

@@ -5,15 +5,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import pydantic
 
 import replaystore as rs
+from replaystore import formats
 from replaystore_datasets._metadata import Metadata
 from replaystore_datasets._preprocessing import NothingKeptError
 from replaystore_datasets._read_only import ReadOnlyStorage
 from replaystore_datasets._request import DatasetOptions
 from replaystore_datasets._windows import Position, Window, Windows
 
+_MOST_WINDOWS_PASSED = 100
 # A forked child must neither read from nor close the files that its parent's source has open.
 _INHERITED: list[Windows] = []
 
@@ -72,7 +75,25 @@ class StreamStorage(ReadOnlyStorage):
         """How many whole passes came before the present window."""
         return self._window.start.epoch
 
-    def before_draw(self) -> None:
+    def choose(self, sampler: rs.Sampler, batch_size: int, rng: np.random.Generator) -> rs.Draw:
+        """Pass over windows that cannot give a batch, such as one whose episodes are all short."""
+        passed = epochs = 0
+        while True:
+            try:
+                self._move_on_if_used_up()
+                slots, extras, ends_window = sampler.sample(self, batch_size, rng)
+                return rs.Draw(slots, extras, self._count_draws(len(slots), ends_window))
+            except rs.EmptyError as error:
+                passed, epochs = passed + 1, epochs + self._count_draws(0, True)
+                # Only a batch can end an iteration, which must not run on into the next epoch.
+                rows = formats.describe("sampler", getattr(sampler, "starts", sampler))
+                most_epochs = 1 if rows.type == "without_replacement" else 2
+                if epochs == most_epochs or passed == _MOST_WINDOWS_PASSED:
+                    raise rs.ConfigError(
+                        f"A window of the stream cannot give a batch. Raise window=. {error}"
+                    ) from error
+
+    def _move_on_if_used_up(self) -> None:
         if self._draws_left > 0:
             return
         try:
@@ -81,7 +102,8 @@ class StreamStorage(ReadOnlyStorage):
             self._window = self._window._replace(following=Position(epoch=start.epoch + 1))
             raise rs.EmptyError("preprocess= kept no rows of the epoch's last window.") from None
 
-    def after_draw(self, count: int, ends_window: bool) -> bool:
+    def _count_draws(self, count: int, ends_window: bool) -> bool:
+        """Say whether they end an epoch of the whole stream."""
         self._draws_left = 0 if ends_window else self._draws_left - count
         return ends_window and self._window.following.epoch != self.epoch
 
