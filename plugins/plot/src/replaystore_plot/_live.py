@@ -1,0 +1,70 @@
+"""Reads a buffer or a storage, and of its rows only the fields that the report needs."""
+
+from typing import Any
+
+import numpy as np
+
+import replaystore as rs
+from replaystore import formats
+from replaystore_plot._report import Array, Report, Section
+from replaystore_plot._section import make_section
+from replaystore_plot._survey import Keys, Survey
+
+_READ_BYTES = 8 << 20
+_ROWS_OF_UNKNOWN_SIZE = 256
+
+
+def report_on_live(source: Any, keys: Keys) -> Report:
+    if not isinstance(source, rs.ReplayBuffer | rs.Storage):
+        raise rs.ConfigError(
+            f"plot() takes a checkpoint's URL, a ReplayBuffer or a storage, not {source!r:.80}."
+        )
+    members = getattr(source, "members", None) or {"": source}
+    sections = [live_section(name, member, keys) for name, member in members.items()]
+    origin = getattr(getattr(getattr(source, "storage", source), "metadata", None), "origin", None)
+    return Report(str(origin or type(source).__name__), [], sections)
+
+
+def live_section(name: str, owner: Any, keys: Keys) -> Section:
+    storage: rs.Storage = getattr(owner, "storage", owner)
+    if isinstance(storage, rs.SupportsEngine):
+        raise rs.ConfigError(
+            f"The rows of a {type(storage).__name__} are elsewhere. Save it, and plot that."
+        )
+    facts = [f"{formats.describe('storage', storage).type} storage"]
+    if isinstance(storage, rs.SupportsWindows):
+        facts.append("one window of the stream")
+    done_key = None
+    if isinstance(owner, rs.ReplayBuffer):
+        done_key = owner.settings.done_key
+        facts.append(f"{formats.describe('sampler', owner.sampler).type} sampler")
+    size = getattr(storage, "nbytes", None)
+    stored = None if size is None else ("storage", size)
+
+    with storage.lock:  # So that every panel shows the same moment.
+        if storage.closed:
+            raise rs.StorageError(f"This {type(storage).__name__} is closed.")
+        survey, pixels = None, ""
+        if storage.schema is not None:
+            if len(storage):  # Unlike `read`, it refuses a storage with half-written rows.
+                storage.gather(np.zeros(1, np.int64), None)
+            survey = Survey(storage.schema, len(storage), storage.ledger.cursor, done_key, keys)
+            pixels = survey.pixels or ""
+            _fill(survey, storage)
+        return make_section(name, owner, survey, lambda s: _read(storage, s, pixels), facts, stored)
+
+
+def _fill(survey: Survey, storage: rs.Storage) -> None:
+    for name, wanted in survey.wanted.items():
+        field, slots = survey.schema.fields[name], np.flatnonzero(wanted)
+        count = _READ_BYTES // max(field.row_bytes, 64) + 1
+        # A storage may decompress whole rows to reach a field of more than one number.
+        if field.kind != "tensor" or any(size != 1 for size in field.shape):
+            count = min(count, _ROWS_OF_UNKNOWN_SIZE)
+        for start in range(0, len(slots), count):
+            some = slots[start : start + count]
+            survey.take(name, some, _read(storage, some, name))
+
+
+def _read(storage: rs.Storage, slots: Array, name: str) -> Array:
+    return storage.read(slots, [name])[name]

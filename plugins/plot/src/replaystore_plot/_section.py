@@ -1,0 +1,122 @@
+"""Works out one storage's part of the report, from its ledger and a finished survey."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import replaystore as rs
+from replaystore_plot._frames import to_images
+from replaystore_plot._report import Array, Episodes, Returns, Section, Sizes, Strip
+from replaystore_plot._survey import DONE_KEY, Survey, as_floats
+
+STRIP_LENGTH = 8
+
+
+def make_section(
+    name: str,
+    owner: Any,
+    survey: Survey | None,
+    read_frames: Callable[[Array], Array],
+    facts: list[str],
+    stored: tuple[str, int] | None,
+    steps_guessed: bool = False,
+) -> Section:
+    """`owner` is a buffer or a storage, with its lock held. With no schema there is no survey.
+
+    `steps_guessed` says that episodes were worked out from the rows, and not tracked as written.
+    """
+    storage: rs.Storage = getattr(owner, "storage", owner)
+    rows, capacity = len(storage), storage.capacity
+    count = f"{rows:,} {'row' if rows == 1 else 'rows'}"
+    facts = [count + (f", room for {capacity:,}" if capacity and capacity > rows else ""), *facts]
+    if storage.ledger.added > rows and not isinstance(storage, rs.SupportsWindows):
+        facts.insert(1, f"{storage.ledger.added:,} ever added")
+    if survey is None or not rows:
+        return Section(name, facts, 0, "", Sizes({}, set(), []), None, None, None)
+    runs = _Runs(storage, steps_guessed)
+    episodes = _why_no_episodes(survey, storage.ledger.last[:rows]) or runs.episodes(survey)
+    strip = None
+    if survey.pixels is not None:
+        slots, captions, note = (
+            _newest_rows(storage, survey) if isinstance(episodes, str) else runs.stretch(survey)
+        )
+        images, notes = to_images([as_floats(row) for row in read_frames(slots)])
+        strip = Strip(survey.pixels, images, captions, "; ".join([note, *notes]))
+    return Section(name, facts, rows, episodes, survey.sizes(), stored, _priorities(owner), strip)
+
+
+class _Runs:
+    """The slots by episode and step, cut wherever a step is missing or an episode has ended."""
+
+    def __init__(self, storage: rs.Storage, steps_guessed: bool) -> None:
+        ledger, length = storage.ledger, len(storage)
+        self.slots = np.lexsort((ledger.step[:length], ledger.episode[:length]))
+        self.steps, self._last = ledger.step[self.slots], ledger.last[self.slots]
+        joined = (np.diff(ledger.episode[self.slots]) == 0) & (np.diff(self.steps) == 1)
+        self.begins = np.r_[True, ~joined | self._last[:-1]]
+        self._opens = self.steps == 0
+        if steps_guessed:
+            self._opens &= _follows_an_end(storage)[self.slots]
+
+    def episodes(self, survey: Survey) -> Episodes:
+        starts = np.flatnonzero(self.begins)
+        lengths = np.diff(starts, append=len(self.slots))
+        whole = self._opens[starts] & self._last[starts + lengths - 1]
+        if survey.reward is None:
+            return Episodes(lengths, whole, "No returns: no field is known to be a step's reward.")
+        with np.errstate(all="ignore"):
+            sums = np.add.reduceat(survey.rewards[self.slots], starts)
+        return Episodes(lengths, whole, Returns(survey.reward, sums, survey.sums_components))
+
+    def stretch(self, survey: Survey) -> tuple[Array, list[str], str]:
+        """The slots of some consecutive steps, a caption for each, and their episode's name."""
+        places = np.flatnonzero(survey.recent[self.slots])
+        starts = np.flatnonzero(self.begins[places] | (np.diff(places, prepend=-2) != 1))
+        lengths = np.diff(starts, append=len(places))
+        # The middle of the longest, as episodes often open and close on a still picture.
+        start, length = starts[lengths.argmax()], lengths.max()
+        start += max(0, length - STRIP_LENGTH) // 2
+        places = places[start : start + min(length, STRIP_LENGTH)]
+        episode = np.count_nonzero(self.begins[: places[0] + 1]) - 1
+        captions = [f"step {step:,}" for step in self.steps[places]]
+        return self.slots[places], captions, f"episode {episode:,}"
+
+
+def _follows_an_end(storage: rs.Storage) -> Array:
+    """Whether the step before each slot's, in its environment, ended an episode or never was."""
+    ledger, length = storage.ledger, len(storage)
+    ids, steps = ledger.write_id[:length], ledger.step[:length]
+    # The environments take turns, so an episode's second step comes as many ids after its first.
+    envs = int((ids - ledger.episode[:length])[steps == 1].min(initial=length))
+    by_age, follows = np.argsort(ids), np.full(length, length != storage.capacity)
+    follows[by_age[envs:]] = ledger.last[by_age[: length - envs]]
+    return follows
+
+
+def _why_no_episodes(survey: Survey, last: Array) -> str | None:
+    key = survey.done_key or DONE_KEY
+    key = key if isinstance(key, str) else "/".join(map(str, key))
+    if survey.rows_are_batches:
+        return "No episodes: each row is itself a batch, and not one step."
+    # A bare storage does not know its done_key, but its ledger has where the episodes ended.
+    if survey.done_key is None and last.any() and not last.all():
+        return None
+    if survey.done is None:
+        return f"No episodes: the rows have no {key}."
+    if (survey.flags & ~last).any():
+        return f"No episodes: the rows were written with another done_key than {key}."
+    return None
+
+
+def _priorities(owner: Any) -> Array | None:
+    try:
+        return owner.priorities().numpy() if isinstance(owner, rs.ReplayBuffer) else None
+    except rs.ConfigError:  # Its sampler has none.
+        return None
+
+
+def _newest_rows(storage: rs.Storage, survey: Survey) -> tuple[Array, list[str], str]:
+    slots = np.flatnonzero(survey.recent)
+    slots = slots[np.argsort(storage.ledger.write_id[slots])[-STRIP_LENGTH:]]
+    return slots, [f"slot {slot:,}" for slot in slots], "recent rows"
