@@ -8,8 +8,7 @@ import shutil
 import pytest
 from checkpoints.campaigns import advance, every_format, new_buffer
 from checkpoints.tampering import paths_in, put, read_manifest, rewrite_file, seal, use, with_header
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 
 fuzzed = settings(
     max_examples=int(os.environ.get("FUZZ_EXAMPLES", 25)),

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from support import assert_whole, files_under, fork, ids, join, make_buffer, steps, steps_numbered
 
 import replaystore as rs

@@ -31,7 +31,6 @@ from ._protocols import (
     Draw as Draw,
     Engine as Engine,
     Hook as Hook,
-    Packer as Packer,
     Sampler as Sampler,
     Shard as Shard,
     Storage as Storage,

@@ -28,7 +28,7 @@ class Sketch(rs.BaseStorage):
         super().__init__(capacity=table.capacity)
         self._table = table
         self._frames: dict[int, Array] = {}
-        self._packer: rs.Packer | None = None
+        self._packer: formats.Packer | None = None
         self.survey: Survey | None = None
         if (schema := table.row_schema) is not None:
             done_key = table.buffer.settings.get("done_key") if table.buffer else None
@@ -66,12 +66,12 @@ class Sketch(rs.BaseStorage):
             for piece in self.packer().unpack(chunk, survey.schema):
                 self.write(piece["@slot"], {n: c for n, c in piece.items() if n not in columns})
 
-    def packer(self) -> rs.Packer:
+    def packer(self) -> formats.Packer:
         if self._packer is None:
             spec = self._table.packer
             choice = spec.options | {"type": spec.type}
             try:
-                self._packer = formats.build("packer", choice, rs.Packer)
+                self._packer = formats.build("packer", choice, formats.Packer)
             except rs.ConfigError as error:
                 raise rs.ConfigError(f"{error} {LOAD_FIRST}") from error
         return self._packer
