@@ -1,43 +1,97 @@
 """The pixels workload: ALE games under a random policy, 84x84 grey, in stacks of 4."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
+from importlib import metadata
+from pathlib import Path
 from typing import Any
 
-import ale_py
-import gymnasium
 import numpy as np
 import torch
 from tensordict import TensorDict
 
+from benchmarks.harness import OUTPUT, in_new_process, scaled, two_at_once
+
 GAMES = ("Pong", "MsPacman")
-BATCH = 32
+BATCH, STACK, RECORDED = 32, 4, scaled(20_000, 20)
+#: What the emulator shows after a step or, where `first` is set, after a reset.
+SCREEN = np.dtype(
+    [("frame", np.uint8, (84, 84)), ("action", np.int64), ("reward", np.float32)]
+    + [(flag, np.bool_) for flag in ("terminated", "truncated", "first")]
+)
 
 
-def play(game: str) -> Iterator[Any]:
-    """TED rows, for ever."""
+def emulate(game: str) -> Iterator[Any]:
+    """Screens, for ever."""
+    import ale_py
+    import gymnasium
+
     gymnasium.register_envs(ale_py)
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    screen: Any = gymnasium.wrappers.AtariPreprocessing(
-        gymnasium.make(f"ALE/{game}-v5", frameskip=1)
-    )
-    env: Any = gymnasium.wrappers.FrameStackObservation(screen, 4)
+    env: Any = gymnasium.wrappers.AtariPreprocessing(gymnasium.make(f"ALE/{game}-v5", frameskip=1))
     env.action_space.seed(0)
-    pixels, _ = env.reset(seed=0)
-    while True:
-        action = env.action_space.sample()
-        following, reward, terminated, truncated, _ = env.step(action)
+    for seed in itertools.chain([0], itertools.repeat(None)):
+        yield np.array((env.reset(seed=seed)[0], 0, 0, False, False, True), SCREEN)
+        ends = [False, False]
+        while not any(ends):
+            frame, reward, *ends, _ = env.step(action := env.action_space.sample())
+            yield np.array((frame, action, reward, *ends, False), SCREEN)
+
+
+def record_games() -> None:
+    """Emulating takes ten times as long as adding, so screens are kept for later runs."""
+    two_at_once(in_new_process, [(_record, game) for game in GAMES if not _film(game).exists()])
+
+
+def _film(game: str) -> Path:
+    return OUTPUT / f"{game}-{RECORDED}-ale-{metadata.version('ale-py')}.screens"
+
+
+def _record(game: str) -> None:
+    OUTPUT.mkdir(parents=True, exist_ok=True)
+    unfinished, steps = _film(game).with_suffix(".part"), 0
+    with unfinished.open("wb") as file:
+        for screen in emulate(game):
+            steps += not screen["first"]
+            screen["truncated"] |= steps == RECORDED
+            file.write(screen.tobytes())
+            if steps == RECORDED:
+                break
+    unfinished.replace(_film(game))
+
+
+def replay(game: str) -> Iterator[Any]:
+    """The recorded screens, for ever, read one at a time so that they take no memory.
+
+    Each showing is a pixel further to the right, or `frames` would share it with the last.
+    """
+    for shift in itertools.count():
+        with _film(game).open("rb") as file:
+            while record := file.read(SCREEN.itemsize):
+                screen = np.frombuffer(bytearray(record), SCREEN)[0]
+                screen["frame"] = np.roll(screen["frame"], shift, axis=1)
+                yield screen
+
+
+def transitions(screens: Iterable[Any]) -> Iterator[Any]:
+    """TED rows. An episode's first frame fills its first stack."""
+    for screen in screens:
+        frame = screen["frame"][None]
+        if screen["first"]:
+            stack = frame.repeat(STACK, axis=0)
+            continue
+        pixels, stack = stack.copy(), np.concatenate([stack[1:], frame])
         after = {
-            "pixels": torch.from_numpy(np.array(following)),
-            "reward": torch.tensor([float(reward)]),
-            **_flags(terminated, truncated),
+            "pixels": torch.from_numpy(stack),
+            "reward": torch.tensor([float(screen["reward"])]),
+            **_flags(screen["terminated"], screen["truncated"]),
         }
         row = {
-            "pixels": torch.from_numpy(np.array(pixels)),
-            "action": torch.tensor(action),
+            "pixels": torch.from_numpy(pixels),
+            "action": torch.tensor(int(screen["action"])),
             **_flags(False, False),
         }
         yield TensorDict({**row, "next": after})
-        pixels = env.reset()[0] if terminated or truncated else following
 
 
 def _flags(terminated: bool, truncated: bool) -> dict[str, torch.Tensor]:

@@ -13,37 +13,46 @@ import numpy as np
 
 import replaystore as rs
 from benchmarks import state
-from benchmarks.harness import Row, best_times, cost, duration, in_new_process, megabytes, verdict
+from benchmarks.harness import in_new_process, peak_bytes, resident_bytes, scaled, take_turns
+from benchmarks.results import BARE, OURS, Result, at_most, seconds, size, under
 
-PIXEL_EPISODES, LIMIT_MB = 400, 512  # Of 501 frames of 84x84x3, which is 4.2 GB.
+PIXEL_EPISODES = scaled(400)  # Of 501 frames of 84x84x3, which is 4.2 GB.
+UNSYNCED, MEMMAP = "h5py and an unsynced write", "`memmap` storage"
 
 
-def run() -> Iterator[Row]:
+def run() -> Iterator[Result]:
     rows = state.make_rows()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for compression in (None, "gzip"):
-            _write_d4rl(folder / "d4rl.hdf5", rows, compression)
-            yield from _converting(folder, compression)
-        options: dict[str, Any] = {"path": folder / "d4rl.hdf5", "root": folder / "cache"}
-        data = rs.load_dataset("d4rl", **options, batch_size=state.BATCH)
-        opening = best_times({"": lambda: rs.load_dataset("d4rl", **options)})[""]
-        goal = verdict("under 50 ms", opening < 0.05)
-        yield Row("open 1,000,000 cached rows", duration(opening), target=goal)
-        first = in_new_process(_first_opening, options)
-        yield Row("the same, a process's first, with the plugins' imports", duration(first))
-        times = best_times(
-            {"ours": data.sample, "memmap": state.our_buffer(rows, "memmap").sample}, 500
-        )
-        yield cost(f"sample {state.BATCH}", times["ours"], "`memmap` storage", times["memmap"], 1)
+            write_d4rl(folder, rows, compression)
+            yield _converting(folder, len(rows), compression)
+        times = take_turns({OURS: lambda: load(folder)})
+        yield seconds(f"open {len(rows):,} cached rows", times, under(0.05))
+        first = in_new_process(_first_opening, folder)
+        yield seconds("the same, a process's first, with the plugins' imports", {OURS: [first]})
+        with state.our_buffer(rows, "memmap") as memmap:
+            times = take_turns({OURS: load(folder).sample, MEMMAP: memmap.sample}, 500)
+        yield seconds(f"sample {state.BATCH} from a dataset", times, at_most(1, MEMMAP))
     with tempfile.TemporaryDirectory() as name:
-        _write_pixels(Path(name, "pixels.hdf5"))
-        extra = in_new_process(_converting_pixels, Path(name))
-        goal = verdict(f"under {LIMIT_MB} MB", extra < LIMIT_MB)
-        yield Row("convert 4.2 GB of V-D4RL pixels", f"{extra:.0f} MB extra", target=goal)
+        _write_pixels(source := Path(name, "vd4rl.hdf5"))
+        extra = in_new_process(converting_peak, Path(name), "vd4rl")
+        work = f"extra memory to convert {source.stat().st_size / 1e9:.1f} GB of V-D4RL pixels"
+        yield size(work, {OURS: extra}, under(512e6))
 
 
-def _write_d4rl(path: Path, rows: Any, compression: str | None) -> None:
+def load(folder: Path, source: str = "d4rl") -> rs.ReplayBuffer:
+    path = folder / f"{source}.hdf5"
+    return rs.load_dataset(source, path=path, root=folder / "cache", batch_size=state.BATCH)
+
+
+def empty_cache(folder: Path) -> None:
+    shutil.rmtree(folder / "cache", ignore_errors=True)
+    (folder / "cache").mkdir()
+    os.sync()
+
+
+def write_d4rl(folder: Path, rows: Any, compression: str | None = None) -> None:
     columns = {
         "observations": rows["observation"],
         "next_observations": rows["next", "observation"],
@@ -52,40 +61,33 @@ def _write_d4rl(path: Path, rows: Any, compression: str | None) -> None:
         "terminals": rows["next", "terminated"][:, 0],
         "timeouts": rows["next", "truncated"][:, 0],
     }
-    with h5py.File(path, "w") as file:
+    with h5py.File(folder / "d4rl.hdf5", "w") as file:
         for name, column in columns.items():
             file.create_dataset(name, data=column.numpy(), compression=compression)
 
 
-def _converting(folder: Path, compression: str | None) -> Iterator[Row]:
-    def empty() -> None:
-        shutil.rmtree(folder / "cache", ignore_errors=True)
-        (folder / "cache").mkdir()
-        os.sync()
-
+def _converting(folder: Path, count: int, compression: str | None) -> Result:
     def raw() -> None:
         with h5py.File(folder / "d4rl.hdf5") as file:
             for name, column in file.items():
                 column[:].tofile(folder / "cache" / name)
 
-    def ours() -> None:
-        rs.load_dataset("d4rl", path=folder / "d4rl.hdf5", root=folder / "cache")
-
     def synced() -> None:
         raw()
         os.sync()
 
-    contenders = {"raw": raw, "synced": synced, "ours": ours}
-    times = best_times(contenders, repeats=5, between=empty)
-    kind = "gzip, as D4RL's are" if compression else "uncompressed"
-    for name, label in (("raw", "h5py and an unsynced write"), ("synced", "the same, synced")):
-        yield cost(f"convert 1,000,000 rows, {kind}", times["ours"], label, times[name], 2)
+    contenders = {UNSYNCED: raw, BARE: synced, OURS: lambda: load(folder)}
+    times = take_turns(
+        contenders, repeats=3 if compression else 5, between=lambda: empty_cache(folder)
+    )
+    work = f"convert {count:,} rows, {'gzip' if compression else 'uncompressed'}"
+    return seconds(work, times, at_most(2, UNSYNCED), at_most(2, BARE))
 
 
-def _first_opening(options: dict[str, Any]) -> float:
+def _first_opening(folder: Path) -> float:
     rs.ReplayBuffer("list")  # Which imports torch and core.
     start = time.perf_counter()
-    rs.load_dataset("d4rl", **options)
+    load(folder)
     return time.perf_counter() - start
 
 
@@ -101,7 +103,7 @@ def _write_pixels(path: Path) -> None:
         file["step_type"] = np.tile([0, *[1] * 499, 2], PIXEL_EPISODES)
 
 
-def _converting_pixels(folder: Path) -> float:
-    before = megabytes("VmRSS")
-    rs.load_dataset("vd4rl", path=folder / "pixels.hdf5", root=folder / "cache")
-    return megabytes("VmHWM") - before
+def converting_peak(folder: Path, source: str) -> int:
+    before = resident_bytes()
+    load(folder, source)
+    return peak_bytes() - before

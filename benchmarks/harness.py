@@ -1,47 +1,22 @@
-"""Times contenders in turns, and prints the results as a Markdown table."""
+"""Times contenders in turns, and measures memory in new processes."""
 
 import multiprocessing
 import os
-import platform
 import re
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
-from importlib import metadata
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from itertools import cycle
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+ROOT = Path(__file__).parents[1]
+OUTPUT = ROOT / "runs" / "benchmarks"
 QUICK = bool(os.environ.get("REPLAYSTORE_BENCH_QUICK"))  # New processes inherit it.
 
 
 def scaled(count: int, shrink: int = 50) -> int:
     return count // shrink if QUICK else count
-
-
-class Row(NamedTuple):
-    work: str
-    ours: str
-    peer: str = ""
-    ratio: str = ""
-    target: str = ""
-
-
-def best_times(
-    contenders: Mapping[str, Callable[[], object]],
-    calls: int = 1,
-    repeats: int = 15,
-    between: Callable[[], object] = lambda: None,
-) -> dict[str, float]:
-    """Seconds a call, at best. Taking turns spreads any disturbance over all contenders."""
-    best = dict.fromkeys(contenders, float("inf"))
-    for _ in range(repeats):
-        for name, call in contenders.items():
-            between()
-            start = time.perf_counter()
-            for _ in range(calls):
-                call()
-            best[name] = min(best[name], (time.perf_counter() - start) / calls)
-    return best
 
 
 def take_turns(
@@ -78,44 +53,26 @@ def feeding(write: Callable[[Any], object], items: Iterable[Any]) -> Callable[[]
     return lambda: write(next(source))
 
 
-def megabytes(entry: str) -> float:
+def _status(entry: str) -> int:
     (kilobytes,) = re.findall(rf"{entry}:\s*(\d+)", Path("/proc/self/status").read_text())
-    return int(kilobytes) * 1024 / 1e6
+    return int(kilobytes) * 1024
+
+
+def resident_bytes() -> int:
+    return _status("VmRSS")
+
+
+def peak_bytes() -> int:
+    return _status("VmHWM")
 
 
 def in_new_process(measure: Callable[..., Any], *arguments: Any) -> Any:
     """So that no earlier peak, and no memory freed before, hides what is measured."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(measure, arguments)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, *arguments).result()
 
 
-def duration(seconds: float) -> str:
-    return f"{seconds * 1e6:,.1f} µs" if seconds < 5e-3 else f"{seconds * 1e3:,.0f} ms"
-
-
-def verdict(target: str, met: bool) -> str:
-    return f"{target}: {'met' if met else 'MISSED'}"
-
-
-def speedup(work: str, ours: float, peer: str, theirs: float, target: float | None = None) -> Row:
-    goal = verdict(f"at least {target:g}x", theirs / ours >= target) if target else ""
-    return Row(work, duration(ours), f"{peer} {duration(theirs)}", f"{theirs / ours:.1f}x", goal)
-
-
-def cost(work: str, ours: float, base: str, theirs: float, limit: float) -> Row:
-    goal = verdict(f"at most {limit:g}", ours / theirs <= limit)
-    return Row(
-        work, duration(ours), f"{base} {duration(theirs)}", f"{ours / theirs:.2f} of it", goal
-    )
-
-
-def print_table(rows: Iterable[Row]) -> None:
-    print("| Work | replaystore | Against | Ratio | Target |\n|---|---|---|---|---|")
-    for row in rows:
-        print(f"| {' | '.join(row)} |", flush=True)
-
-
-def describe_machine() -> str:
-    versions = [f"{n} {metadata.version(n)}" for n in ("torch", "numpy", "torchrl", "cpprb")]
-    system = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores"
-    return ", ".join([system, f"Python {platform.python_version()}", *versions])
+def two_at_once(job: Callable[..., Any], cases: Iterable[tuple[Any, ...]]) -> list[Any]:
+    """For jobs that start processes and are not timed."""
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(lambda case: job(*case), cases))

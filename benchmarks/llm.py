@@ -14,13 +14,14 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import replaystore as rs
-from benchmarks.harness import Row, best_times, speedup, verdict
+from benchmarks.harness import scaled, take_turns
+from benchmarks.results import OURS, TORCHRL, Result, at_least, at_most, seconds, size
 from replaystore_llm import PromptData, get_dataloader
 
-ROWS, BLOCK, WORDS = 10_000, 550, 50_256
+ROWS, BLOCK, WORDS = scaled(10_000, 20), 550, 50_256
 
 
-def run() -> Iterator[Row]:
+def run() -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as name:
         folder, tokenizer = Path(name), _tokenizer()
         _write_prompts(path := folder / "train.jsonl")
@@ -29,26 +30,22 @@ def run() -> Iterator[Row]:
         theirs = _padded_cache(whole, folder / "torchrl")
         options = {"path": path, "root": folder, "tokenizer": tokenizer, "max_length": BLOCK}
         data: Any = rs.load_dataset("llm", **options)
-        own = data.storage.metadata.details["tokens"] * 2
-        size, padded = _size(data.storage.folder), _size(folder / "torchrl")
-        yield Row(
-            f"cache {ROWS:,} prompts, whose tokens take {own / 1e6:.2f} MB",
-            f"{size / 1e6:.2f} MB",
-            f"TorchRL {padded / 1e6:.1f} MB",
-            f"{padded / size:.1f}x",
-            verdict(f"{size / own - 1:.1%} over the tokens, at most 10%", size <= 1.1 * own),
-        )
+        sizes = {
+            OURS: _size(data.storage.folder),
+            TORCHRL: _size(folder / "torchrl"),
+            "the tokens": data.storage.metadata.details["tokens"] * 2,
+        }
+        yield size(f"cache of {ROWS:,} prompts", sizes, at_most(1.1, "the tokens"))
         for batch in (4, 16, 64, 256):
             loaders = {
-                "ours": get_dataloader(batch, BLOCK, PromptData, "cpu", path, **where),
-                "TorchRL": peer.get_dataloader(batch, BLOCK, theirs, "cpu"),
+                "`get_dataloader`": get_dataloader(batch, BLOCK, PromptData, "cpu", path, **where),
+                TORCHRL: peer.get_dataloader(batch, BLOCK, theirs, "cpu"),
             }
             calls = {key: loader.__next__ for key, loader in loaders.items()}
-            times = best_times(calls | {"source": partial(data.sample, batch)}, 20, 40)
-            work = f"`get_dataloader`, {batch} rows of {BLOCK}"
-            yield speedup(work, times["ours"], "TorchRL", times["TorchRL"], 1)
-            work = f"`load_dataset`, {batch} rows padded to the longest"
-            yield speedup(work, times["source"], "TorchRL", times["TorchRL"], 1)
+            times = take_turns(calls | {"`load_dataset`": partial(data.sample, batch)}, 20, 40)
+            for name in ("`get_dataloader`", "`load_dataset`"):
+                pair = {OURS: times[name], TORCHRL: times[TORCHRL]}
+                yield seconds(f"{name}: {batch} prompts", pair, at_least(1, TORCHRL))
 
 
 def _tokenizer() -> Any:

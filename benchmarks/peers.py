@@ -26,8 +26,8 @@ def empty_cpprb(rows: Any, kind: Any = cpprb.ReplayBuffer, **options: Any) -> An
     return kind(len(rows), shapes, **options)
 
 
-def cpprb_buffer(rows: Any, kind: Any = cpprb.ReplayBuffer) -> Any:
-    buffer = empty_cpprb(rows, kind)
+def cpprb_buffer(rows: Any, kind: Any = cpprb.ReplayBuffer, **options: Any) -> Any:
+    buffer = empty_cpprb(rows, kind, **options)
     buffer.add(**five_fields(rows))
     return buffer
 

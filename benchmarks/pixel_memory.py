@@ -1,52 +1,59 @@
 """Resident memory for each Atari transition. It needs Linux.
 
-`python -m benchmarks.pixel_memory GAME ROWS` fills one `frames` storage of any size.
+`python -m benchmarks.pixel_memory GAME ROWS` fills one `frames` storage of any size, straight
+from the emulator.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
+from typing import Any
 
-from benchmarks import atari, pixels
-from benchmarks.harness import Row, in_new_process, megabytes, verdict
+from benchmarks import atari
+from benchmarks.harness import in_new_process, resident_bytes, scaled, two_at_once
+from benchmarks.pixel_buffers import BUILDERS, COMPRESSED, FLAT_LIST, FRAMES, LIST
+from benchmarks.results import CPPRB, OURS, SB3, Result, at_least, size, under
 
-FRAMES_ROWS, LIST_ROWS, LAPS = 20_000, 5_000, 5
+RING, LIST_ROWS, LAPS = atari.RECORDED, scaled(5_000, 10), 5
+_ROWS_AND_LAPS = {
+    FRAMES: (RING, LAPS),
+    **dict.fromkeys([CPPRB, SB3], (RING, 1)),
+    **dict.fromkeys([COMPRESSED, LIST, FLAT_LIST], (LIST_ROWS, 1)),
+}
 
 
-def run() -> Iterator[Row]:
+def run() -> Iterator[Result]:
+    atari.record_games()
     for game in atari.GAMES:
-        laps = in_new_process(bytes_per_row, game, "frames", FRAMES_ROWS, LAPS)
-        shown = ", ".join(f"{lap:,.0f}" for lap in laps)
-        goal = verdict("at most 1,000", max(laps) <= 1000)
-        yield Row(f"{game}: `frames`, after each of {LAPS} laps", f"{shown} B", target=goal)
-        (ours,) = in_new_process(bytes_per_row, game, "compressed", LIST_ROWS, 1)
-        # TorchRL compresses only top-level keys, so flattening them helps it.
-        for storage, label in (("peer", "compressed list"), ("flat peer", "with flattened keys")):
-            (peer,) = in_new_process(bytes_per_row, game, storage, LIST_ROWS, 1)
-            goal = verdict("at least 10x", peer / ours >= 10) if storage == "peer" else ""
-            sizes = f"{ours:,.0f} B", f"TorchRL {label} {peer:,.0f} B", f"{peer / ours:.1f}x"
-            yield Row(f"{game}: `compressed`", *sizes, goal)
+        jobs = [(held_bytes, game, name, *sizes) for name, sizes in _ROWS_AND_LAPS.items()]
+        laps = {
+            name: [held / _ROWS_AND_LAPS[name][0] for held in readings]
+            for name, readings in zip(
+                _ROWS_AND_LAPS, two_at_once(in_new_process, jobs), strict=True
+            )
+        }
+        sizes = {OURS: max(laps[FRAMES]), CPPRB: laps[CPPRB][0], SB3: laps[SB3][0]}
+        sizes["after one lap"] = laps[FRAMES][0]
+        yield size(f"{game}, {FRAMES}: bytes a row, the most in {LAPS} laps", sizes, under(1000))
+        sizes = {OURS: laps[COMPRESSED][0], LIST: laps[LIST][0], FLAT_LIST: laps[FLAT_LIST][0]}
+        yield size(f"{game}, {COMPRESSED}: bytes a row", sizes, at_least(10, LIST))
 
 
-def bytes_per_row(game: str, storage: str, rows: int, laps: int) -> list[float]:
-    """The growth of this process, once a throwaway buffer has loaded all the code."""
-    steps = (step.flatten_keys() if storage == "flat peer" else step for step in atari.play(game))
-    results: list[float] = []
+def held_bytes(
+    game: str, name: str, rows: int, laps: int = 1, screens: Callable[[str], Any] = atari.replay
+) -> list[int]:
+    """The growth of this process after each lap, once a throwaway buffer has loaded the code."""
+    steps = atari.transitions(screens(game))
     for capacity, count in ((50, 1), (rows, laps)):
-        before = megabytes("VmRSS")
-        buffer = (
-            pixels.compressed_list(capacity)
-            if "peer" in storage
-            else pixels.ours(storage, capacity)
-        )
-        results.clear()
+        before, readings = resident_bytes(), []
+        buffer = BUILDERS[name](capacity)
         for _ in range(count):
             for step in islice(steps, max(capacity, 500)):
-                buffer.add(step)
-            results.append((megabytes("VmRSS") - before) * 1e6 / rows)
-    return results
+                buffer.add(buffer.prepare(step))
+            readings.append(resident_bytes() - before)
+    return readings
 
 
 if __name__ == "__main__":
-    (size,) = bytes_per_row(sys.argv[1], "frames", int(sys.argv[2]), 1)
-    print(f"{sys.argv[1]}: {size:,.0f} bytes a transition")
+    (held,) = held_bytes(sys.argv[1], FRAMES, int(sys.argv[2]), 1, atari.emulate)
+    print(f"{sys.argv[1]}: {held / int(sys.argv[2]):,.0f} bytes a transition")

@@ -1,82 +1,60 @@
 """Sampling and adding Atari transitions."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-import cpprb
 import numpy as np
-import torch
-import torchrl.data
 
-import replaystore as rs
-from benchmarks import atari
-from benchmarks.harness import Row, best_times, cost, speedup
+from benchmarks import atari, bare
+from benchmarks.bare import Call
+from benchmarks.harness import feeding, scaled, take_turns
+from benchmarks.pixel_buffers import BUILDERS, COMPRESSED, FLAT_LIST, FRAMES, LIST, PLAIN, TENSOR
+from benchmarks.results import BARE, CPPRB, OURS, SB3, Figures, Result, at_least, at_most, seconds
 
-ROWS, ADDED, CALLS = 10_000, 100, 100
+ROWS, CALLS, REPEATS = scaled(10_000, 20), 100, 15
 
 
-def run() -> Iterator[Row]:
+def run() -> Iterator[Result]:
+    atari.record_games()
     for game in atari.GAMES:
-        steps = list(islice(atari.play(game), ROWS + 15 * ADDED))
-        rows = torch.stack(steps[:ROWS])
-        buffers = {
-            "frames": ours("frames"),
-            "plain frames": ours("frames", codec=None),
-            "compressed": ours("compressed"),
-            "tensor": torchrl.data.ReplayBuffer(storage=torchrl.data.LazyTensorStorage(ROWS)),
-        }
-        for buffer in buffers.values():
-            buffer.extend(rows)
-        buffers["list"] = compressed_list(ROWS)
-        for step in steps[:ROWS]:
-            buffers["list"].add(step)
-        buffers["cpprb"] = cpprb_buffer(rows)
-        times = best_times(
-            {n: partial(b.sample, atari.BATCH) for n, b in buffers.items()}, CALLS, 7
-        )
-        work = f"{game}: sample {atari.BATCH} from"
-        yield speedup(f"{work} `frames`", times["frames"], "TorchRL tensor", times["tensor"], 1.5)
-        yield cost(
-            f"{work} `frames`, `codec=None`", times["plain frames"], "cpprb", times["cpprb"], 1.5
-        )
-        yield speedup(
-            f"{work} `compressed`", times["compressed"], "TorchRL compressed list", times["list"], 1
-        )
-        fresh = dict.fromkeys(("frames", "compressed"), steps[ROWS:])
-        fresh["list"] = [step.flatten_keys() for step in steps[ROWS:]]
-        times = best_times({n: partial(_add, buffers[n], iter(s)) for n, s in fresh.items()}, ADDED)
-        for name in ("frames", "compressed"):
-            yield speedup(
-                f"{game}: add to `{name}`", times[name], "TorchRL compressed list", times["list"], 1
-            )
+        yield from _compare(game)
 
 
-def ours(storage: str, capacity: int = ROWS, **options: Any) -> rs.ReplayBuffer:
-    return rs.ReplayBuffer({"type": storage, "capacity": capacity, **options})
+def full_buffer(name: str, rows: int, steps: Iterable[Any]) -> tuple[Call, Call]:
+    """Calls that sample from it, and that add the step that comes next."""
+    buffer = BUILDERS[name](rows)
+    prepared = map(buffer.prepare, steps)
+    for step in islice(prepared, rows):
+        buffer.add(step)
+    return buffer.sample, feeding(buffer.add, [*islice(prepared, CALLS * REPEATS + 1)])
 
 
-def compressed_list(capacity: int) -> Any:
-    return torchrl.data.ReplayBuffer(storage=torchrl.data.CompressedListStorage(capacity))
+def _compare(game: str) -> Iterator[Result]:
+    steps = [*islice(atari.transitions(atari.replay(game)), ROWS + CALLS * REPEATS + 1)]
+    samplers, adders = {}, {}
+    for name in BUILDERS:
+        samplers[name], adders[name] = full_buffer(name, ROWS, steps)
+    del samplers[FLAT_LIST], adders[LIST]  # Each is the slower of the two at that.
+    frames = np.stack([step["next", "pixels"][-1].numpy() for step in steps[:ROWS]])
+    both_stacks = [*range(atari.STACK), *range(1, atari.STACK + 1)]
+    samplers[BARE] = bare.windows(frames, atari.BATCH, both_stacks)
+    adders[BARE] = bare.assign([frames])
+
+    times = take_turns(samplers, CALLS // 2, 11)
+    for name, others, target in (
+        (FRAMES, [TENSOR, CPPRB, SB3, BARE], at_least(1.5, TENSOR)),
+        (PLAIN, [TENSOR, CPPRB, SB3, BARE], at_most(1.5, CPPRB)),
+        (COMPRESSED, [LIST], at_least(1, LIST)),
+    ):
+        yield seconds(f"{game}, {name}: sample {atari.BATCH}", _pick(times, name, others), target)
+    times = take_turns(adders, CALLS, REPEATS)
+    for name, others in (
+        (FRAMES, [FLAT_LIST, TENSOR, CPPRB, SB3, BARE]),
+        (COMPRESSED, [FLAT_LIST]),
+    ):
+        yield seconds(f"{game}, {name}: add", _pick(times, name, others), at_least(1, FLAT_LIST))
 
 
-def cpprb_buffer(rows: Any) -> Any:
-    """With its own sharing of frames, which needs the stack axis last."""
-    fields = {"obs": {"shape": (84, 84, 4), "dtype": np.uint8}, "act": {}, "rew": {}, "done": {}}
-    buffer = cpprb.ReplayBuffer(len(rows), fields, next_of="obs", stack_compress="obs")
-    for row in rows:
-        buffer.add(
-            obs=row["pixels"].permute(1, 2, 0).numpy(),
-            next_obs=row["next", "pixels"].permute(1, 2, 0).numpy(),
-            act=row["action"].numpy(),
-            rew=row["next", "reward"].numpy(),
-            done=row["next", "done"].numpy(),
-        )
-        if row["next", "done"]:
-            buffer.on_episode_end()
-    return buffer
-
-
-def _add(buffer: Any, steps: Iterator[Any]) -> None:
-    buffer.add(next(steps))
+def _pick(times: Figures, ours: str, others: list[str]) -> Figures:
+    return {OURS: times[ours]} | {name: times[name] for name in others}

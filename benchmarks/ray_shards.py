@@ -6,14 +6,15 @@ from functools import partial
 from typing import Any
 
 import replaystore as rs
-from benchmarks.harness import Row, best_times, verdict
+from benchmarks.harness import scaled, take_turns
+from benchmarks.results import OURS, TORCHRL, Result, at_least, seconds
 from benchmarks.state import BATCH, ROWS, make_rows
 from replaystore_ray.testing import local_cluster
 
-SHARDS, CALLS, PEER = 2, 256, "RayReplayBuffer"
+SHARDS, CALLS = 2, scaled(256, 16)
 
 
-def run() -> Iterator[Row]:
+def run() -> Iterator[Result]:
     with local_cluster(nodes=2, cpus=2):
         rows, storage = make_rows(), {"type": "ray", "shards": SHARDS, "capacity": ROWS}
         with rs.ReplayBuffer(storage, batch_size=BATCH) as ours:
@@ -21,7 +22,7 @@ def run() -> Iterator[Row]:
             yield from _costs(ours, rows)
 
 
-def _beside_torchrl(ours: Any, rows: Any) -> Iterator[Row]:
+def _beside_torchrl(ours: Any, rows: Any) -> Iterator[Result]:
     from torchrl.data import LazyTensorStorage, RayReplayBuffer
 
     theirs = RayReplayBuffer(storage=partial(LazyTensorStorage, ROWS), batch_size=BATCH)
@@ -45,28 +46,22 @@ def _beside_torchrl(ours: Any, rows: Any) -> Iterator[Row]:
             buffer.sample()
 
     small = [part.clone() for part in rows[: CALLS * BATCH].split(BATCH)]
-    large = [part.clone() for part in rows[: 64 * 4096].split(4096)]
-    works: list[tuple[str, Callable[[Any], None], int, float | None]] = [
-        (f"Insert, {BATCH} rows a call", partial(insert, parts=small), CALLS * BATCH, 2),
-        ("Insert, 4,096 rows a call", partial(insert, parts=large), 64 * 4096, 2),
-        (f"Sample, {BATCH} rows a call", sample, CALLS * BATCH, 2),
-        (
-            "One client inserts and samples in turn",
-            partial(alternate, parts=small[:16]),
-            16 * BATCH,
-            None,
-        ),
+    large = [part.clone() for part in rows[: CALLS // 4 * 4096].split(4096)]
+    goal = [at_least(2, TORCHRL)]
+    works: list[tuple[str, Callable[[Any], None], int, list[Any]]] = [
+        (f"extend by {BATCH}", partial(insert, parts=small), len(small), goal),
+        ("extend by 4,096", partial(insert, parts=large), len(large), goal),
+        (f"sample {BATCH}", sample, CALLS, goal),
+        (f"extend by {BATCH}, then sample {BATCH}", partial(alternate, parts=small[:16]), 16, []),
     ]
-    for work, call, count, target in works:
-        best = best_times({"ours": partial(call, ours), PEER: partial(call, theirs)}, repeats=3)
-        ratio = best[PEER] / best["ours"]
-        goal = verdict(f"at least {target}x", ratio >= target) if target else ""
-        rates = [f"{count / seconds:,.0f} rows/s" for seconds in best.values()]
-        yield Row(work, rates[0], f"{PEER} {rates[1]}", f"{ratio:.1f}x", goal)
+    for work, call, calls, targets in works:
+        times = take_turns({OURS: partial(call, ours), TORCHRL: partial(call, theirs)}, repeats=3)
+        each = {name: [turn / calls for turn in turns] for name, turns in times.items()}
+        yield seconds(f"`ray`: {work}", each, *targets)
     theirs.close()
 
 
-def _costs(ours: Any, rows: Any) -> Iterator[Row]:
+def _costs(ours: Any, rows: Any) -> Iterator[Result]:
     """Processor time, which says what each process could do with a core of its own."""
     client, part = ours.storage.client, rows[:BATCH].clone()
 
@@ -83,9 +78,10 @@ def _costs(ours: Any, rows: Any) -> Iterator[Row]:
         return (after[0] - before[0]) / calls, (after[1] - before[1]) / calls
 
     for work, call, calls, units in (
-        ("a call to one shard", client.poll, 200, SHARDS),
-        ("an inserted row, calls included", partial(ours.extend, part), 1024, BATCH),
-        ("a sampled row, calls included", ours.sample, 1024, BATCH),
+        ("a call to one shard", client.poll, CALLS, SHARDS),
+        ("an inserted row, calls included", partial(ours.extend, part), 4 * CALLS, BATCH),
+        ("a sampled row, calls included", ours.sample, 4 * CALLS, BATCH),
     ):
-        mine, theirs = (seconds / units * 1e6 for seconds in spent(call, calls))
-        yield Row(f"CPU time for {work}", f"client {mine:.2f} µs, shard {theirs:.2f} µs")
+        mine, theirs = spent(call, calls)
+        times = {OURS: [mine / units], "in a shard": [theirs / units]}
+        yield seconds(f"the client's CPU time for {work}", times)

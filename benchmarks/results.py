@@ -80,10 +80,12 @@ def seconds(work: str, figures: Figures, *targets: Target) -> Result:
 
 
 def size(work: str, counts: Mapping[str, float], *targets: Target) -> Result:
-    figures = {name: [count] for name, count in counts.items()}
+    # The resident set grows by whole pages, so a small growth can read as none.
+    figures = {name: [max(count, 1)] for name, count in counts.items()}
     return Result(work=work, unit="B", figures=figures, targets=list(targets))
 
 
 class Run(BaseModel):
     machine: str
     suites: dict[str, list[Result]] = {}
+    resumed: list[str] = []  # The suites that failed or were not reached, and were run later.

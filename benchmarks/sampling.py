@@ -3,70 +3,104 @@
 import multiprocessing
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import cycle
 from typing import Any
 
+import cpprb
 import numpy as np
 import torch
 import torchrl.data
+from stable_baselines3.common.buffers import NStepReplayBuffer
 
-import replaystore as rs
-from benchmarks import state
-from benchmarks.harness import Row, best_times, cost, duration, speedup
+from benchmarks import bare, peers, state
+from benchmarks.bare import Call
+from benchmarks.harness import QUICK, feeding, take_turns
+from benchmarks.results import BARE, CPPRB, OURS, SB3, TORCHRL, Result, at_least, seconds
+from benchmarks.state import BATCH
 
-SLICES, LENGTH, SECONDS = 8, 32, 3
+SLICES, LENGTH, N_STEP, SECONDS = 8, 32, 3, 0.3 if QUICK else 3
+SLICE_SAMPLER = {"type": "slice", "length": LENGTH}
 
 
-def run() -> Iterator[Row]:
+def run() -> Iterator[Result]:
     rows = state.make_rows()
-    yield from _priorities(rows)
-    yield from _slices(rows)
-    n_step = state.our_buffer(rows, n_step=3)
-    yield Row("sample 256 with `n_step=3`", duration(best_times({"": n_step.sample}, 200)[""]))
-    yield _processes(rows)
+    table = bare.pack(state.ten_fields(rows))
+    yield _priorities(rows, table)
+    yield _slices(rows, table)
+    yield from _n_step(rows, table)
+    yield from _processes(rows)
 
 
-def _priorities(rows: Any) -> Iterator[Row]:
-    ours, peer = state.our_buffer(rows, sampler="prioritized"), state.cpprb_buffer(rows, True)
-    errors = np.abs(
-        np.random.default_rng(0).standard_normal((len(rows) // 250, state.BATCH), np.float32)
-    )
-    ours.update_priority(np.arange(len(rows)), errors.reshape(-1)[: len(rows)])
-    peer.update_priorities(np.arange(len(rows)), errors.reshape(-1)[: len(rows)])
-    arrays, tensors = cycle(list(errors)), cycle(list(torch.from_numpy(errors)))
-    times = best_times(
-        {
-            "ours": lambda: ours.update_priority(ours.sample(), next(tensors)),
-            "peer": lambda: peer.update_priorities(
-                peer.sample(state.BATCH)["indexes"], next(arrays)
-            ),
-        },
-        calls=300,
-    )
-    yield speedup("prioritized: sample 256 and update", times["ours"], "cpprb", times["peer"], 1.3)
+def _errors(count: int) -> Any:
+    return np.abs(np.random.default_rng(0).standard_normal(count, np.float32))
 
 
-def _add_then_sample(buffer: Any, rows: Any, size: int) -> Callable[[], object]:
-    steps = cycle(state.episodes_of([*rows[: state.EPISODE]]))
-    return lambda: (buffer.add(next(steps)), buffer.sample(size))
+def _then(first: Call, second: Call) -> Call:
+    return lambda: (first(), second())
 
 
-def _slices(rows: Any) -> Iterator[Row]:
-    def ours(capacity: int) -> Callable[[], object]:
-        buffer = rs.ReplayBuffer(
-            {"type": "tensor", "capacity": capacity}, sampler={"type": "slice", "length": LENGTH}
-        )
-        while len(buffer) < capacity:
-            buffer.extend(rows[:capacity])
-        return _add_then_sample(buffer, rows, SLICES)
+def sample_and_update(rows: Any, capacity: int) -> Call:
+    buffer = state.our_buffer(rows, capacity=capacity, sampler="prioritized")
+    buffer.update_priority(np.arange(capacity), _errors(capacity))
+    errors = cycle(torch.from_numpy(_errors(4000 * BATCH)).split(BATCH))
+    return lambda: buffer.update_priority(buffer.sample(), next(errors))
 
+
+def add_then_slices(rows: Any, capacity: int) -> Call:
+    buffer = state.our_buffer(rows, capacity=capacity, sampler=SLICE_SAMPLER)
+    return _then(feeding(buffer.add, state.steps(rows)), partial(buffer.sample, SLICES))
+
+
+def _priorities(rows: Any, table: Any) -> Result:
+    peer = peers.cpprb_buffer(rows, cpprb.PrioritizedReplayBuffer)
+    peer.update_priorities(np.arange(len(rows)), _errors(len(rows)))
+    errors = cycle(np.split(_errors(4000 * BATCH), 4000))
+    contenders = {
+        OURS: sample_and_update(rows, len(rows)),
+        CPPRB: lambda: peer.update_priorities(peer.sample(BATCH)["indexes"], next(errors)),
+        BARE: bare.prioritized(table, _errors(len(rows)) ** 0.6, BATCH),
+    }
+    times = take_turns(contenders, calls=300)
+    return seconds(f"prioritized: sample {BATCH} and update", times, at_least(1.3, CPPRB))
+
+
+def _slices(rows: Any, table: Any) -> Result:
     sampler = torchrl.data.SliceSampler(slice_len=LENGTH, end_key=("next", "done"))
-    peer = _add_then_sample(state.torchrl_buffer(rows, sampler=sampler), rows, SLICES * LENGTH)
-    times = best_times({"ours": ours(len(rows)), "peer": peer}, calls=100)
-    work = f"add, then {SLICES} slices of {LENGTH}"
-    yield speedup(work, times["ours"], "TorchRL", times["peer"], 15)
-    times = best_times({"large": ours(10_000_000), "small": ours(100_000)}, calls=300)
-    yield cost(f"{work}, at 10,000,000 rows", times["large"], "100,000 rows", times["small"], 2)
+    peer = peers.torchrl_buffer(rows, sampler=sampler)
+    add = feeding(peer.add, state.steps(rows))
+    gather = bare.windows(table, SLICES, range(LENGTH))
+    contenders = {
+        OURS: add_then_slices(rows, len(rows)),
+        TORCHRL: _then(add, partial(peer.sample, SLICES * LENGTH)),
+        BARE: _then(bare.assign(state.ten_fields(rows)), gather),
+    }
+    times = take_turns(contenders, calls=100)
+    return seconds(f"add, then {SLICES} slices of {LENGTH}", times, at_least(15, TORCHRL))
+
+
+def _n_step(rows: Any, table: Any) -> Iterator[Result]:
+    """cpprb sums the rewards as rows are added, and the others as they are sampled."""
+    ours = state.our_buffer(rows, n_step=N_STEP)
+    sb3 = peers.sb3_buffer(rows, NStepReplayBuffer, n_steps=N_STEP)
+    summing = peers.cpprb_buffer(rows, Nstep={"size": N_STEP, "rew": "rew", "next": "next_obs"})
+    rewards = rows["next", "reward"].numpy()
+    sample = {
+        OURS: ours.sample,
+        CPPRB: partial(summing.sample, BATCH),
+        SB3: partial(sb3.sample, BATCH),
+        BARE: bare.n_step(table, rewards, BATCH, N_STEP, state.EPISODE),
+    }
+    yield seconds(f"`n_step={N_STEP}`: sample {BATCH}", take_turns(sample, calls=200))
+    arrays = [state.five_fields(step) for step in state.steps(rows)]
+    add = {
+        OURS: feeding(ours.add, state.steps(rows)),
+        CPPRB: peers.cpprb_feeding(summing, arrays),
+        SB3: peers.sb3_feeding(sb3.add, arrays),
+        BARE: bare.assign(state.ten_fields(rows)),
+    }
+    times = take_turns({name: _then(add[name], sample[name]) for name in add}, calls=200)
+    yield seconds(f"`n_step={N_STEP}`: add, then sample {BATCH}", times)
 
 
 def _repeat(call: Callable[[], object], start: Any, counts: Any, position: int) -> None:
@@ -78,7 +112,7 @@ def _repeat(call: Callable[[], object], start: Any, counts: Any, position: int) 
     counts[position] = count
 
 
-def _processes(rows: Any) -> Row:
+def _processes(rows: Any) -> Iterator[Result]:
     context, step = multiprocessing.get_context("fork"), rows[0].clone()
     with state.our_buffer(rows, "memmap") as buffer:
         calls = [lambda: buffer.add(step), lambda: buffer.add(step), buffer.sample]
@@ -90,8 +124,7 @@ def _processes(rows: Any) -> Row:
             worker.start()
         for worker in workers:
             worker.join()
-    first, second, batches = (count / SECONDS for count in counts[:])
-    return Row(
-        "`memmap`: two processes add single steps, a third samples 256",
-        f"{first:,.0f} and {second:,.0f} steps/s; {batches:,.0f} batches/s",
-    )
+    first, second, batch = (SECONDS / count for count in counts[:])
+    work = "`memmap`, with two processes adding and a third sampling"
+    yield seconds(f"{work}: the slower one's add", {OURS: [max(first, second)]})
+    yield seconds(f"{work}: sample {BATCH}", {OURS: [batch]})

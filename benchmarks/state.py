@@ -45,10 +45,14 @@ def _reusing(items: list[Any]) -> list[Any]:
     return [item.clone() if item["next", "done"].any() else ordinary for item in items]
 
 
-def our_buffer(rows: Any, storage: str = "tensor", **options: Any) -> rs.ReplayBuffer:
-    options.setdefault("batch_size", BATCH)
-    buffer = rs.ReplayBuffer({"type": storage, "capacity": len(rows)}, **options)
-    buffer.extend(rows)
+def our_buffer(
+    rows: Any, storage: str = "tensor", capacity: int | None = None, **options: Any
+) -> rs.ReplayBuffer:
+    """Full, of as many copies of the rows as that takes."""
+    capacity = capacity or len(rows)
+    buffer = rs.ReplayBuffer({"type": storage, "capacity": capacity}, batch_size=BATCH, **options)
+    while len(buffer) < capacity:
+        buffer.extend(rows[:capacity])
     return buffer
 
 

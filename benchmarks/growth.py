@@ -1,0 +1,131 @@
+"""Each workload at ten times its size, taking turns with itself at the usual size."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+import replaystore as rs
+from benchmarks import atari, checkpoints, datasets, memory, pixel_memory, pixels, sampling, state
+from benchmarks.bare import Call
+from benchmarks.harness import feeding, in_new_process, take_turns, two_at_once
+from benchmarks.map import KEYS, Map, compare, held_bytes as map_bytes
+from benchmarks.pixel_buffers import FRAMES
+from benchmarks.results import OURS, Result, at_most, seconds, size
+from replaystore_map import TensorDictMap
+
+T = TypeVar("T")
+GAME = "MsPacman"  # The one whose frames repeat and compress less.
+
+
+class Sizes(NamedTuple):
+    """Names a workload's results at `usual` rows and at ten times as many."""
+
+    workload: str
+    usual: int
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {OURS: 10 * self.usual, f"at {self.usual:,}": self.usual}
+
+    def each(self, build: Callable[[int], T]) -> dict[str, T]:
+        return {name: build(count) for name, count in self.counts.items()}
+
+    def together(self, measure: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+        found = two_at_once(measure, [(*arguments, count) for count in self.counts.values()])
+        return dict(zip(self.counts, found, strict=True))
+
+    def label(self, work: str) -> str:
+        return f"{self.workload}, {self.counts[OURS]:,} rows: {work}"
+
+    def time(self, work: str, contenders: dict[str, Call], **options: Any) -> Result:
+        return seconds(self.label(work), take_turns(contenders, **options))
+
+
+def run() -> Iterator[Result]:
+    rows = state.make_rows()
+    for measure in (_state, _samplers, _dataset):
+        yield from measure(rows)
+    yield from _state_memory()
+    yield from _pixels()
+    yield from _map()
+
+
+def _state(rows: Any) -> Iterator[Result]:
+    sizes = Sizes("state", len(rows))
+    buffers = sizes.each(lambda count: state.our_buffer(rows, capacity=count))
+    yield sizes.time(f"sample {state.BATCH}", {n: b.sample for n, b in buffers.items()}, calls=500)
+    adders = {name: feeding(buffer.add, state.steps(rows)) for name, buffer in buffers.items()}
+    yield sizes.time("add", adders, calls=1000)
+    with tempfile.TemporaryDirectory() as folder:
+        savers = {name: partial(b.save, Path(folder, name)) for name, b in buffers.items()}
+        yield seconds(sizes.label("save"), checkpoints.time_saves(savers, Path(folder), repeats=2))
+        loaders: dict[str, Call] = {name: partial(rs.load, Path(folder, name)) for name in buffers}
+        yield sizes.time("load", loaders, repeats=2)
+
+
+def _samplers(rows: Any) -> Iterator[Result]:
+    sizes = Sizes("state", len(rows))
+    work = f"prioritized sample of {state.BATCH} and update"
+    yield sizes.time(work, sizes.each(partial(sampling.sample_and_update, rows)), calls=200)
+    contenders = sizes.each(partial(sampling.add_then_slices, rows))
+    hundredth = f"at {len(rows) // 10:,}"
+    contenders[hundredth] = sampling.add_then_slices(rows, len(rows) // 10)
+    work = sizes.label(f"add, then {sampling.SLICES} slices of {sampling.LENGTH}")
+    yield seconds(work, take_turns(contenders, calls=200), at_most(2, hundredth))
+
+
+def _state_memory() -> Iterator[Result]:
+    sizes = Sizes("state", state.ROWS)
+    for name, sampler in (("", "uniform"), (", prioritized", "prioritized")):
+        held = sizes.together(in_new_process, memory.held_bytes, sampler)
+        yield size(sizes.label(f"memory{name}"), held)
+    peaks = sizes.together(memory.checkpoint_peaks, "native")
+    for work in ("save", "load"):
+        yield size(sizes.label(f"extra memory to {work}"), {n: p[work] for n, p in peaks.items()})
+
+
+def _dataset(rows: Any) -> Iterator[Result]:
+    sizes = Sizes("D4RL", len(rows))
+    with tempfile.TemporaryDirectory() as parent:
+        folders = sizes.each(lambda count: Path(parent, str(count)))
+        for name, count in sizes.counts.items():
+            folders[name].mkdir()
+            datasets.write_d4rl(folders[name], torch.cat([rows] * (count // len(rows))))
+
+        def empty() -> None:
+            for folder in folders.values():
+                datasets.empty_cache(folder)
+
+        loaders: dict[str, Call] = {n: partial(datasets.load, f) for n, f in folders.items()}
+        yield sizes.time("convert", loaders, repeats=2, between=empty)
+        empty()
+        jobs = [(datasets.converting_peak, folder, "d4rl") for folder in folders.values()]
+        peaks = dict(zip(folders, two_at_once(in_new_process, jobs), strict=True))
+        yield size(sizes.label("extra memory to convert"), peaks)
+        yield sizes.time("open", loaders)
+        samplers: dict[str, Call] = {n: datasets.load(f).sample for n, f in folders.items()}
+        yield sizes.time(f"sample {state.BATCH}", samplers, calls=500)
+
+
+def _pixels() -> Iterator[Result]:
+    atari.record_games()
+    sizes = Sizes(f"{GAME}, {FRAMES}", pixels.ROWS)
+    buffers = sizes.each(
+        lambda count: pixels.full_buffer(FRAMES, count, atari.transitions(atari.replay(GAME)))
+    )
+    for position, work in enumerate([f"sample {atari.BATCH}", "add"]):
+        contenders = {name: calls[position] for name, calls in buffers.items()}
+        yield sizes.time(work, contenders, calls=pixels.CALLS, repeats=pixels.REPEATS)
+    laps = sizes.together(in_new_process, pixel_memory.held_bytes, GAME, FRAMES)
+    yield size(sizes.label("memory"), {name: held for name, (held,) in laps.items()})
+
+
+def _map() -> Iterator[Result]:
+    sizes = Sizes("map", KEYS)
+    for work, times in compare(sizes.each(partial(Map, TensorDictMap)), repeats=7):
+        yield seconds(sizes.label(work), times)
+    yield size(sizes.label("memory"), sizes.together(in_new_process, map_bytes))

@@ -1,0 +1,46 @@
+"""Writes a run's tables and chart into the manual."""
+
+from pathlib import Path
+
+from benchmarks import chart, tables
+from benchmarks.results import Run
+
+START, END = "<!-- Written by `make bench`: start -->", "<!-- Written by `make bench`: end -->"
+CHART = "images/benchmarks.png"
+
+
+def markdown(run: Run) -> str:
+    results = [result for suite in run.suites.values() for result in suite]
+    losses = [tables.cells(r, peer) for r in results for peer in r.peers if r.loses_to(peer)]
+    targets = [(result, target) for result in results for target in result.targets]
+    missed = [
+        [*tables.cells(result, target.against), tables.goal(result, target)]
+        for result, target in targets
+        if not result.meets(target)
+    ]
+    later = ", ".join(f"`{suite}`" for suite in run.resumed)
+    parts = [
+        f"Measured on {run.machine}." + (f" Run later than the rest: {later}." if later else ""),
+        f"![Ratios to each peer, and to the bare limits]({CHART})",
+        "## Where a peer is ahead",
+        f"In {len(losses)} of {sum(len(result.peers) for result in results)} comparisons.",
+        tables.table(tables.HEADINGS[:-1], losses) if losses else "",
+        "## Targets missed",
+        f"{len(missed)} of {len(targets)}.",
+        tables.table(tables.HEADINGS, missed) if missed else "",
+    ]
+    for name, suite in run.suites.items():
+        body = (row for result in suite for row in tables.rows(result))
+        parts += [f"## `{name}`", tables.table(tables.HEADINGS, body)]
+    return "\n\n".join(filter(None, parts))
+
+
+def write(run: Run, page: Path) -> None:
+    """Replaces what is between the page's markers, and the chart that goes with it."""
+    before, _, rest = page.read_text(encoding="utf-8").partition(START)
+    _, found, after = rest.partition(END)
+    if not found:
+        raise ValueError(f"{page} must hold the line {START} and then {END}")
+    (page.parent / CHART).parent.mkdir(exist_ok=True)
+    chart.draw(run, page.parent / CHART)
+    page.write_text(f"{before}{START}\n\n{markdown(run)}\n\n{END}{after}", encoding="utf-8")

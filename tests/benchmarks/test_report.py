@@ -1,0 +1,51 @@
+"""The benchmark report, from made-up figures."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+
+from benchmarks import report
+from benchmarks.results import BARE, OURS, Run, at_least, at_most, seconds, size, under
+
+TIMES = {OURS: [2e-6, 4e-6], "TorchRL": [10e-6, 8e-6], "SB3": [1e-6, 1e-6], BARE: [5e-7, 5e-7]}
+TARGETS = at_least(3, "TorchRL"), at_least(5, "TorchRL"), at_most(2, "SB3"), at_most(3, BARE)
+RUN = Run(
+    machine="paper",
+    suites={"one": [seconds("add", TIMES, *TARGETS), size("peak", {OURS: 3e8}, under(256e6))]},
+)
+
+
+def rows_under(heading):
+    section = report.markdown(RUN).split(f"## {heading}\n")[1].split("\n## ")[0]
+    return [line for line in section.splitlines() if line.startswith("| ")][1:]
+
+
+def test_only_a_peer_that_is_ahead_is_a_loss():
+    assert rows_under("Where a peer is ahead") == [
+        "| add | 2.00 µs | SB3: 1.00 µs | 0.500x (0.250 to 0.500) |"
+    ]
+
+
+def test_each_kind_of_target_can_be_missed():
+    assert rows_under("Targets missed") == [
+        "| add | 2.00 µs | TorchRL: 8.00 µs | 4.00x (2.00 to 5.00) | at least 5x |",
+        "| add | 2.00 µs | bare limit: 0.500 µs | 4.00 of it (4.00 to 8.00) | at most 3 of it |",
+        "| peak | 300 MB |  |  | under 256 MB |",
+    ]
+
+
+def test_writing_replaces_only_what_is_between_the_markers(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(f"before\n{report.START}\nstale\n{report.END}\nafter\n")
+    report.write(RUN, page)
+    expected = f"before\n{report.START}\n\n{report.markdown(RUN)}\n\n{report.END}\nafter\n"
+    assert page.read_text(encoding="utf-8") == expected
+    assert (tmp_path / report.CHART).stat().st_size
+
+    page.write_text(f"{report.START}\nmethod")
+    with pytest.raises(ValueError, match="must hold"):
+        report.write(RUN, page)
+    assert page.read_text().endswith("method")
