@@ -8,8 +8,9 @@ BIN := $(or $(VENV),.venv)/bin
 PROJECTS := $(wildcard core/pyproject.toml plugins/*/pyproject.toml plugins/*/*/pyproject.toml)
 FOLDERS := $(PROJECTS:%/pyproject.toml=%)
 SOURCES := $(FOLDERS:%=%/src) core/hatch_build.py $(wildcard benchmarks examples scripts)
-# Named in every install, so that no other requirement can replace it.
-TORCH := $(shell grep '^torch==' requirements-dev.txt)
+# Named in every install, so that no other requirement can replace it. It has no wheel for Python
+# 3.15, where the demo takes the newest torch.
+TORCH := '$(shell grep '^torch==' requirements-dev.txt); python_version < "3.15"'
 
 needs = $(if $(VENV),,.venv/.$(1))
 
@@ -53,9 +54,17 @@ check-install: $(call needs,dev)
 	$(PYTHON) -m venv .venv
 	@touch $@
 
+.venv/.checked: .venv/.created
+	@.venv/bin/python -c 'import sys; sys.exit(sys.version_info >= (3, 15))' || { \
+		echo "Only the demo runs on $$(.venv/bin/python -V): the pinned torch, TorchRL and Ray" \
+			"have no wheels for it." \
+			"Use 3.11 to 3.14: rm -r .venv; make $(MAKECMDGOALS) PYTHON=python3.14" >&2; exit 1; }
+	@touch $@
+
+.venv/.dev .venv/.bench: .venv/.checked
 .venv/.demo: PACKAGES = -e ./core -e ./plugins/memmap -e ./plugins/gymnasium
 .venv/.dev: PACKAGES = -r requirements-dev.txt
-.venv/.bench: PACKAGES = -r requirements-dev.txt cpprb opencv-python-headless stable-baselines3
+.venv/.bench: PACKAGES = -r requirements-dev.txt cpprb stable-baselines3
 .venv/.demo .venv/.dev .venv/.bench: .venv/.created Makefile requirements-dev.txt $(PROJECTS)
 	.venv/bin/python -m pip install $(TORCH) $(PACKAGES)
 	@touch $@

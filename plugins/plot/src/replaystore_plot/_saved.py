@@ -84,6 +84,5 @@ def _section(
         sampler = table.buffer.sampler
         facts.append(f"{sampler.type} sampler" + ("" if sampler.registered else " (not loaded)"))
     stored = None if summary.members else ("checkpoint", summary.size)
-    guessed = summary.format == "torchrl"  # Which does not record where an episode began.
     with sketch.lock:
-        return make_section(name, buffer, sketch.survey, sketch.frames, facts, stored, guessed)
+        return make_section(name, buffer, sketch.survey, sketch.frames, facts, stored)

@@ -20,12 +20,8 @@ def make_section(
     read_frames: Callable[[Array], Array],
     facts: list[str],
     stored: tuple[str, int] | None,
-    steps_guessed: bool = False,
 ) -> Section:
-    """`owner` is a buffer or a storage, with its lock held. With no schema there is no survey.
-
-    `steps_guessed` says that episodes were worked out from the rows, and not tracked as written.
-    """
+    """`owner` is a buffer or a storage, with its lock held. With no schema there is no survey."""
     storage: rs.Storage = getattr(owner, "storage", owner)
     rows, capacity = len(storage), storage.capacity
     count = f"{rows:,} {'row' if rows == 1 else 'rows'}"
@@ -34,7 +30,7 @@ def make_section(
         facts.insert(1, f"{storage.ledger.added:,} ever added")
     if survey is None or not rows:
         return Section(name, facts, 0, "", Sizes({}, set(), []), None, None, None)
-    runs = _Runs(storage, steps_guessed)
+    runs = _Runs(storage)
     episodes = _why_no_episodes(survey, storage.ledger.last[:rows]) or runs.episodes(survey)
     strip = None
     if survey.pixels is not None:
@@ -49,20 +45,17 @@ def make_section(
 class _Runs:
     """The slots by episode and step, cut wherever a step is missing or an episode has ended."""
 
-    def __init__(self, storage: rs.Storage, steps_guessed: bool) -> None:
+    def __init__(self, storage: rs.Storage) -> None:
         ledger, length = storage.ledger, len(storage)
         self.slots = np.lexsort((ledger.step[:length], ledger.episode[:length]))
         self.steps, self._last = ledger.step[self.slots], ledger.last[self.slots]
         joined = (np.diff(ledger.episode[self.slots]) == 0) & (np.diff(self.steps) == 1)
         self.begins = np.r_[True, ~joined | self._last[:-1]]
-        self._opens = self.steps == 0
-        if steps_guessed:
-            self._opens &= _follows_an_end(storage)[self.slots]
 
     def episodes(self, survey: Survey) -> Episodes:
         starts = np.flatnonzero(self.begins)
         lengths = np.diff(starts, append=len(self.slots))
-        whole = self._opens[starts] & self._last[starts + lengths - 1]
+        whole = (self.steps[starts] == 0) & self._last[starts + lengths - 1]
         if survey.reward is None:
             return Episodes(lengths, whole, "No returns: no field is known to be a step's reward.")
         with np.errstate(all="ignore"):
@@ -81,17 +74,6 @@ class _Runs:
         episode = np.count_nonzero(self.begins[: places[0] + 1]) - 1
         captions = [f"step {step:,}" for step in self.steps[places]]
         return self.slots[places], captions, f"episode {episode:,}"
-
-
-def _follows_an_end(storage: rs.Storage) -> Array:
-    """Whether the step before each slot's, in its environment, ended an episode or never was."""
-    ledger, length = storage.ledger, len(storage)
-    ids, steps = ledger.write_id[:length], ledger.step[:length]
-    # The environments take turns, so an episode's second step comes as many ids after its first.
-    envs = int((ids - ledger.episode[:length])[steps == 1].min(initial=length))
-    by_age, follows = np.argsort(ids), np.full(length, length != storage.capacity)
-    follows[by_age[envs:]] = ledger.last[by_age[: length - envs]]
-    return follows
 
 
 def _why_no_episodes(survey: Survey, last: Array) -> str | None:

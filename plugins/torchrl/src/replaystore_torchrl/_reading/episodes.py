@@ -39,20 +39,21 @@ class Timeline:
     def chunks(self, names: dict[Path, str]) -> Iterator[rs.Columns]:
         rows, width = self._rows, self._rows.width
         self._warn_of_unknown_head()
-        episodes = np.zeros(width, np.int64)
+        latest = np.zeros(width, np.int64)
         for start in self._starts:
             columns, begins = self._block(names, start)
             ids = self._ids(start, len(begins))
             # Write ids grow, so the running maximum is the latest beginning.
-            grid = np.maximum.accumulate(np.where(begins, ids, episodes), axis=0)
-            episodes = grid[-1]
+            grid = np.maximum.accumulate(np.maximum(begins, latest), axis=0)
+            latest = grid[-1]
+            episodes, first_steps = np.divmod(grid, 2)
             offsets = ids.reshape(-1) - self._first_id
             yield {
                 **{names[path]: column for path, column in columns.items()},
                 "@slot": (offsets + self.oldest * width) % (rows.steps * width),
                 "@write_id": ids.reshape(-1),
-                "@episode": grid.reshape(-1),
-                "@step": (ids - grid).reshape(-1) // width,
+                "@episode": episodes.reshape(-1),
+                "@step": ((ids - episodes) // width + first_steps).reshape(-1),
                 "@last": self._ends(columns, ids.size),
             }
 
@@ -60,15 +61,16 @@ class Timeline:
         """Each environment's unfinished episode and its next step, or two zeros."""
         width = self._rows.width
         paths = [self.done, self._trajectory, *(path for pair in self._pairs for path in pair)]
-        episodes, ended = np.zeros(width, np.int64), None
+        latest, ended = np.zeros(width, np.int64), None
         for start in reversed(self._starts):
             columns, begins = self._block({path for path in paths if path is not None}, start)
             if ended is None:
                 ended = self._ends(columns, begins.size)[-width:]
-            episodes = np.maximum(episodes, (self._ids(start, len(begins)) * begins).max(axis=0))
-            if episodes.all():
+            latest = np.maximum(latest, begins.max(axis=0))
+            if latest.all():
                 break
-        steps = (self._ids(self._rows.steps, 1)[0] - episodes) // width
+        episodes, first_steps = np.divmod(latest, 2)
+        steps = (self._ids(self._rows.steps, 1)[0] - episodes) // width + first_steps
         tails = np.stack([episodes, steps], axis=1)
         tails[slice(None) if ended is None else ended] = 0
         return tails
@@ -81,7 +83,11 @@ class Timeline:
         return np.zeros(size, bool) if self.done is None else is_set(columns[self.done])
 
     def _block(self, paths: Iterable[Path], start: int) -> tuple[dict[Path, Array], Array]:
-        """A block's columns, and which of its `[steps, envs]` rows begin an episode."""
+        """A block's columns, and a number for each of its `[steps, envs]` rows.
+
+        That is 0 unless the row begins an episode, and then twice its write id plus its step.
+        The step is 1 if earlier ones may have been lost, and else 0.
+        """
         width = self._rows.width
         first, stop = max(start - 1, 0), min(start + self._starts.step, self._rows.steps)
         columns = {path: self._read(path, first, stop) for path in paths}
@@ -98,8 +104,11 @@ class Timeline:
                 stacklevel=2,
             )
         begins = np.r_[np.ones(width, bool), ended | broken].reshape(-1, width)
+        whole = np.r_[np.full(width, not self._full), ended].reshape(-1, width)
         if first < self._seam < stop:
-            begins[self._seam - first] = True
+            begins[self._seam - first], whole[self._seam - first] = True, False
+        whole &= not (self._head and self._head.ranked)
+        begins = begins * (2 * self._ids(first, len(begins)) + ~whole)
         skipped = start - first
         return {path: c[skipped * width :] for path, c in columns.items()}, begins[skipped:]
 
