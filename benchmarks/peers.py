@@ -50,5 +50,5 @@ def sb3_buffer(rows: Any, kind: Any = buffers.ReplayBuffer, **options: Any) -> A
 
 def sb3_feeding(write: Any, items: Iterable[dict[str, Any]]) -> Callable[[], object]:
     """For `add` or `extend`. Both want `infos`, which nothing reads."""
-    source = cycle([(*item.values(), [{}] * len(item["done"])) for item in items])
+    source: Any = cycle([(*item.values(), [{}] * len(item["done"])) for item in items])
     return lambda: write(*next(source))

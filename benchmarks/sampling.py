@@ -43,7 +43,7 @@ def _then(first: Call, second: Call) -> Call:
 def sample_and_update(rows: Any, capacity: int) -> Call:
     buffer = state.our_buffer(rows, capacity=capacity, sampler="prioritized")
     buffer.update_priority(np.arange(capacity), _errors(capacity))
-    errors = cycle(torch.from_numpy(_errors(4000 * BATCH)).split(BATCH))
+    errors = cycle(torch.from_numpy(_errors(4000 * BATCH)).view(-1, BATCH).unbind())
     return lambda: buffer.update_priority(buffer.sample(), next(errors))
 
 
@@ -85,7 +85,7 @@ def _n_step(rows: Any, table: Any) -> Iterator[Result]:
     sb3 = peers.sb3_buffer(rows, NStepReplayBuffer, n_steps=N_STEP)
     summing = peers.cpprb_buffer(rows, Nstep={"size": N_STEP, "rew": "rew", "next": "next_obs"})
     rewards = rows["next", "reward"].numpy()
-    sample = {
+    sample: dict[str, Call] = {
         OURS: ours.sample,
         CPPRB: partial(summing.sample, BATCH),
         SB3: partial(sb3.sample, BATCH),
