@@ -182,7 +182,9 @@ def test_dataloader_workers_differ_see_new_rows_and_repeat_with_torchs_seed():
     assert_whole(latest)
 
 
-@pytest.mark.parametrize(("storage", "start"), [("tensor", "fork"), ("memmap", "spawn")])
+@pytest.mark.parametrize(
+    ("storage", "start"), [("tensor", "fork"), ("tensor", "forkserver"), ("memmap", "spawn")]
+)
 def test_dataloader_workers_divide_an_epoch(storage, start):
     buffer = make_buffer(50, storage, sampler="without_replacement", batch_size=8)
     buffer.extend(steps(0, 50))

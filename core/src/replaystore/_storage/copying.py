@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import torch
+
 from replaystore._checkpoint import in_memory
 from replaystore._checkpoint.hooks import HookSet
 from replaystore._checkpoint.manifest import MAIN
@@ -21,11 +24,21 @@ def copy_out(storage: Storage, side_arrays: Mapping[str, Array]) -> dict[str, An
         return None, None
 
     parts = {MAIN: Part(MAIN, storage, HookSet(), capture=capture)}
-    return {"rows": in_memory.to_state_dict(parts, allow_pickle=True), "side_arrays": arrays}
+    # Not as tensors: torch sends those to a new process as file descriptors, which would be closed
+    # with these short-lived copies before it starts.
+    rows = {
+        key: value.numpy() if isinstance(value, torch.Tensor) else value
+        for key, value in in_memory.to_state_dict(parts, allow_pickle=True).items()
+    }
+    return {"rows": rows, "side_arrays": arrays}
 
 
 def copy_in(storage: Storage, state: Mapping[str, Any]) -> None:
-    saved = in_memory.from_state_dict(state["rows"])
+    rows = {
+        key: torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+        for key, value in state["rows"].items()
+    }
+    saved = in_memory.from_state_dict(rows)
     restore({MAIN: Part(MAIN, storage, HookSet())}, saved, allow_pickle=True)
     # The counters come too, so that what samplers derived from these rows still applies.
     for name, array in state["side_arrays"].items():
