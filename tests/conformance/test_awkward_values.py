@@ -69,6 +69,15 @@ def test_ragged_tensordicts_of_every_dtype_can_be_written_back(shape):
         assert_same([buffer[2], buffer[3]], rows)
 
 
+def test_a_dtype_that_this_torch_lacks_is_named(tmp_path, monkeypatch):
+    buffer = new_buffer()
+    buffer.add({"x": torch.zeros(2, dtype=torch.float8_e5m2)})
+    buffer.save(tmp_path)
+    monkeypatch.delattr(torch, "float8_e5m2")
+    with pytest.raises(rs.SchemaError, match="float8_e5m2 needs a newer torch"):
+        rs.load(tmp_path)[0]
+
+
 def test_ragged_dimension_is_not_kept_as_a_batch_size():
     buffer = new_buffer({("agents", "x"): {"shape": [None, 2]}})
     for count in (3, 1):

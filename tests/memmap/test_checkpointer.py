@@ -63,7 +63,7 @@ def test_tensordict_opens_every_kind_of_row(tmp_path, case):
         view.keys(include_nested=True, leaves_only=True, is_leaf=lambda t: t is not TensorDict)
     )
     # Some file systems take two spellings of "é" for one name, so the second is left out.
-    hidden = re.compile(r"e\u0301|torch\.u?int[1-7]/")
+    hidden = re.compile(r"e\u0301|torch\.(u?int[1-7]|float8_e5m3fnu)/")
     assert len(shown) == sum(not hidden.search(name) for name in rs.inspect(tmp_path).fields)
     assert all(view.get(key).size(0) == 8 for key in shown)
 

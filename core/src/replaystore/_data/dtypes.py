@@ -20,9 +20,10 @@ _NATIVE = [
 _ONE_BYTE = [
     *(f"float8_{form}" for form in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")),
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in range(1, 8)),
-    *("float4_e2m1fn_x2", "bits1x8", "bits2x4", "bits4x2", "bits8"),
+    *("float8_e5m3fnu", "float4_e2m1fn_x2", "bits1x8", "bits2x4", "bits4x2", "bits8"),
 ]
-_CARRIERS = {"bfloat16": "i2", "bits16": "i2", "complex32": "i4"} | dict.fromkeys(_ONE_BYTE, "u1")
+_CARRIERS = {"bfloat16": "i2", "bits16": "i2", "complex32": "i4", "bcomplex32": "i4"}
+_CARRIERS |= dict.fromkeys(_ONE_BYTE, "u1")
 
 DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in _NATIVE} | {
     name: np.dtype([(name, carrier)]) for name, carrier in _CARRIERS.items()

@@ -170,7 +170,8 @@ class _Inference:
             leaf_type = "numpy" if is_array(first) else self._number_type
             dtype = str(dtype_name(leaves.as_array(first, path).dtype))
         if dtype not in DTYPES:
-            raise leaves.refusal(path, f"{dtype} is not stored; dequantize the tensor")
+            advice = "dequantize" if dtype.startswith("q") else "convert"
+            raise leaves.refusal(path, f"{dtype} is not stored; {advice} the tensor")
         return leaf_type, Field(
             dtype=override.dtype or dtype,
             shape=shape if override.shape is None else override.shape,

@@ -6,10 +6,19 @@ import numpy as np
 import torch
 
 from replaystore._data.dtypes import DTYPES, Array
+from replaystore._errors import SchemaError
 
 
 def tensor_dtype_name(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    """Rows written under a newer torch may have a dtype that this one lacks."""
+    dtype: torch.dtype | None = getattr(torch, name, None)
+    if dtype is None:
+        raise SchemaError(f"The dtype {name} needs a newer torch than {torch.__version__}.")
+    return dtype
 
 
 def to_array(tensor: torch.Tensor) -> Array:
@@ -26,7 +35,7 @@ def to_tensor(array: Array) -> torch.Tensor:
     names = array.dtype.names
     if names is None:
         return torch.from_numpy(array)
-    return torch.from_numpy(array.view(array.dtype[0])).view(getattr(torch, names[0]))
+    return torch.from_numpy(array.view(array.dtype[0])).view(torch_dtype(names[0]))
 
 
 def on_host(column: Any) -> Array:
@@ -77,7 +86,7 @@ def _to_floats(source: Array, target: np.dtype[Any], rounding: bool) -> Array | 
     if target.names is None:
         result = source.astype(target)
     else:
-        dtype = getattr(torch, target.names[0])
+        dtype = torch_dtype(target.names[0])
         wide = source.astype(np.complex128 if dtype.is_complex else np.float64)
         if (np.abs(wide[np.isfinite(wide)]) > torch.finfo(dtype).max).any():
             return None  # Some 8-bit floats saturate instead of overflowing.

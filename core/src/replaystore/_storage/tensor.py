@@ -10,7 +10,7 @@ import torch
 
 from replaystore._data.dtypes import Array, Columns
 from replaystore._data.schema import Field, Schema
-from replaystore._data.tensors import on_host, to_tensor
+from replaystore._data.tensors import on_host, to_tensor, torch_dtype
 from replaystore._storage.base import BaseStorage
 from replaystore._storage.options import StorageOptions
 
@@ -174,7 +174,7 @@ class _DeviceColumn:
     """Kept as bytes, because devices cannot index every dtype."""
 
     def __init__(self, field: Field, capacity: int, device: torch.device) -> None:
-        self._dtype, self._shape = getattr(torch, field.dtype), field.column_shape
+        self._dtype, self._shape = torch_dtype(field.dtype), field.column_shape
         try:
             with torch.inference_mode(False):
                 self._bytes = torch.empty(

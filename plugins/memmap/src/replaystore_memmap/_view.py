@@ -14,7 +14,7 @@ from replaystore_memmap._layout import META, Layout, plan_layout
 _MAX_DEPTH = 32
 _MAX_PATH_BYTES = 700  # S3 allows 1,024 for the whole key.
 _MAX_RAGGED_VALUES = 2**31 - 1  # TensorDict counts them in an int32.
-_UNKNOWN_DTYPES = re.compile(r"u?int[1-7]")
+_UNKNOWN_DTYPES = re.compile(r"u?int[1-7]|float8_e5m3fnu")
 _TEXT_START = (
     b'{"_type":"<class \'tensordict.tensorclass.NonTensorStack\'>",'
     b'"_class":"tensordict:NonTensorStack","stack_dim":0,"device":null,"data":['
