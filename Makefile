@@ -37,7 +37,7 @@ api: $(call needs,dev)
 bench: $(call needs,bench)
 	"$(BIN)/python" -m benchmarks $(ARGS)
 
-dist: $(call needs,dev)
+dist: $(call needs,dist)
 	rm -rf dist
 	for folder in . $(FOLDERS); do \
 		REPLAYSTORE_RELEASE=1 "$(BIN)/python" -m build --no-isolation -o dist $$folder || exit; \
@@ -54,11 +54,15 @@ check-install: $(call needs,dev)
 	$(PYTHON) -m venv .venv
 	@touch $@
 
+.venv/.dist: .venv/.created
+	.venv/bin/python -m pip install "build>=1.2" "hatchling>=1.27"
+	@touch $@
+
 .venv/.checked: .venv/.created
 	@.venv/bin/python -c 'import sys; sys.exit(sys.version_info >= (3, 15))' || { \
-		echo "Only the demo runs on $$(.venv/bin/python -V): the pinned torch, TorchRL and Ray" \
-			"have no wheels for it." \
-			"Use 3.11 to 3.14: rm -r .venv; make $(MAKECMDGOALS) PYTHON=python3.14" >&2; exit 1; }
+		echo "make $(MAKECMDGOALS) needs Python 3.11 to 3.14: TorchRL, Ray and the pinned torch" \
+			"have no wheels for $$(.venv/bin/python -V)." \
+			"Name another: rm -r .venv; make $(MAKECMDGOALS) PYTHON=python3.14" >&2; exit 1; }
 	@touch $@
 
 .venv/.dev .venv/.bench: .venv/.checked

@@ -16,6 +16,10 @@ from packaging.requirements import Requirement
 REPOSITORY = Path(__file__).resolve().parent.parent
 CORE = "replaystore-core"
 TESTING = ["hypothesis>=6.100", "pytest>=8"]
+# These have no wheel for Python 3.15 and do not build unaided, so there `all` leaves out the
+# plugins that need them. Asking for such a plugin by name still tries.
+BEHIND = {"h5py", "ray", "torchrl"}
+BEFORE_THAT_PYTHON = 'python_version < "3.15"'
 
 
 class Distribution(NamedTuple):
@@ -65,11 +69,14 @@ class PluginExtras(MetadataHookInterface):
             return [f"{name} @ {source_url(distributions[name].folder)}" for name in sorted(names)]
 
         plugins = distributions.keys() - {CORE}
+        behind = {name for name in plugins if BEHIND.intersection(distributions[name].needs)}
+        everything = requirements(plugins - behind)
+        everything += [f"{line} ; {BEFORE_THAT_PYTHON}" for line in requirements(behind)]
         metadata["optional-dependencies"] = {
             name.removeprefix("replaystore-"): requirements(
                 with_siblings(name, distributions) - {CORE}
             )
             for name in sorted(plugins)
-        } | {"all": requirements(plugins), "testing": TESTING}
+        } | {"all": everything, "testing": TESTING}
         if metadata["name"] != CORE:
             metadata["dependencies"] = requirements({CORE})
