@@ -1,7 +1,10 @@
 """Decides whether calls that fitted one signature still fit another."""
 
 import ast
+from collections.abc import Iterable
 from typing import NamedTuple
+
+SIGNS = {"ge": ">=", "gt": ">", "le": "<=", "lt": "<"}
 
 
 class Parameters(NamedTuple):
@@ -43,3 +46,13 @@ def breaks(recorded: str, current: str) -> list[str]:
         elif before not in (None, "absent", default):
             found.append(f"the default of {name} was {before}")
     return found
+
+
+def is_widened(name: str, current: Iterable[str]) -> bool:
+    """Whether a missing entry was a bound, such as "alpha <= 2", that now admits more."""
+    *subject, sign, bound = ["", *name.split(" ")]
+    if sign not in SIGNS.values():
+        return False
+    same_side = " ".join([*subject, sign[0]]).lstrip()
+    others = [float(other.rpartition(" ")[2]) for other in current if other.startswith(same_side)]
+    return all(new < float(bound) if sign[0] == ">" else new > float(bound) for new in others)

@@ -4,13 +4,17 @@ import argparse
 import ast
 import inspect
 import re
+import runpy
 import sys
 import textwrap
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import pydantic
+from api_changes import SIGNS
+from pydantic.fields import FieldInfo
 from repository import ROOT, distributions_in
 
 import replaystore as rs
@@ -21,9 +25,8 @@ from replaystore_datasets._statistics import Statistics
 
 MODULES = ["replaystore", "replaystore.formats", "replaystore.testing", "replaystore_ray.testing"]
 _MANUAL = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/**/*.md"))
-_SPECIAL = {f"__{name}__" for name in ("call", "contains", "enter", "iter", "len")}
+_SPECIAL = {f"__{name}__" for name in ("call", "contains", "enter", "exit", "iter", "len")}
 _SPECIAL |= {f"__{verb}item__" for verb in ("get", "set", "del")}
-_PLAIN = (type(None), bool, int, float, str)
 
 
 class Promise(NamedTuple):
@@ -35,8 +38,10 @@ class Promise(NamedTuple):
 
 def surface() -> Iterator[Promise]:
     plugins = distributions_in(ROOT / "plugins")
-    for plugin in plugins:
-        yield Promise(f"extra {plugin.name.removeprefix('replaystore-').replace('_', '-')}")
+    core: dict[str, Any] = {"name": "replaystore-core"}
+    runpy.run_path(str(ROOT / "core/hatch_build.py"))["PluginExtras"](str(ROOT), {}).update(core)
+    for extra in core["optional-dependencies"]:
+        yield Promise(f"extra {extra.replace('_', '-')}")
     for module in [*MODULES, *(package for plugin in plugins for package in plugin.packages)]:
         for name in import_module(module).__all__:
             yield from _export(f"{module}.{name}", getattr(sys.modules[module], name))
@@ -54,9 +59,9 @@ def _export(name: str, value: Any) -> Iterator[Promise]:
         return
     protocol = vars(value).get("_is_protocol", False)
     if issubclass(value, pydantic.BaseModel):
-        yield Promise(name, _fields(value))
+        yield from _model(name, value)
     elif issubclass(value, rs.Component):
-        yield Promise(name, _fields(value.Options))
+        yield from _model(name, value.Options)
     else:
         built_in = protocol or issubclass(value, Exception | bytes)
         yield Promise(name, "" if built_in else _signature(value))
@@ -64,12 +69,15 @@ def _export(name: str, value: Any) -> Iterator[Promise]:
         private = base.__module__.startswith("replaystore") and base.__name__ not in dir(rs)
         if not private and base.__module__.partition(".")[0] not in ("abc", "pydantic", "typing"):
             yield Promise(f"{name} extends {base.__name__}", offered=base in value.__bases__)
-    members = list(_members(name, value))
-    yield from members
-    # As parameters with no default, so that asking more of a subclass counts as a break.
-    required = getattr(value, "__abstractmethods__", ())
-    required = [member.name.rpartition(".")[2] for member in members] if protocol else required
-    if required:
+    required = []
+    for member in _members(name, value):
+        short = member.name.removeprefix(f"{name}.")
+        if protocol or short in getattr(value, "__abstractmethods__", ()):
+            # Users write these, so the signature is part of the name, and may not even grow.
+            required.append(short)
+            member = Promise(member.name + member.signature.replace("(", "[").replace(")", "]"))
+        yield member
+    if required:  # As parameters with no default, so that one more is a break.
         yield Promise(f"{name} asks for", f"(*, {', '.join(sorted(required))})")
 
 
@@ -81,10 +89,10 @@ def _components(owners: set[str]) -> Iterator[Promise]:
             commands.append(entry.name)
             continue
         cls, name = registry().resolve(entry.kind, entry.name), f"{entry.kind} {entry.name}"
-        yield Promise(name, _fields(cls.Options))
+        yield from _model(name, cls.Options)
         for member in _members("", cls) if entry.kind in ("storage", "sampler") else ():
             if member.name not in inherited:
-                offered = _documented(entry.kind + member.name)
+                offered = _documented(entry.kind + member.name.partition(" ")[0])
                 yield Promise(name + member.name, member.signature, offered)
     for command in commands:  # A plugin's arguments are added only when it is about to run.
         yield from _flags("command replaystore", make_parser([command]))
@@ -99,7 +107,8 @@ def _flags(name: str, parser: argparse.ArgumentParser) -> Iterator[Promise]:
         elif not action.option_strings:
             positional.append(action.dest if action.required else f"{action.dest}=...")
         elif action.dest != "help":
-            value = "" if action.nargs == 0 else "value"
+            value = "on" if action.nargs == 0 else "value"
+            value += "" if action.required else f"={_default(action.default)!r}"
             yield from (Promise(f"{name} {flag}", f"({value})") for flag in action.option_strings)
     if len(parser._actions) > 1:  # noqa: SLF001
         yield Promise(name, f"({', '.join(positional)})")
@@ -122,6 +131,8 @@ def _members(owner: str, cls: type) -> Iterator[Promise]:
         bound = isinstance(member, classmethod | staticmethod)
         signature = _signature(getattr(cls, name), skip=0 if bound else 1) if method else ""
         yield Promise(f"{owner}.{name}", signature, name in declared or _documented(f".{name}"))
+        if isinstance(member, property) and member.fset is not None:
+            yield Promise(f"{owner}.{name} can be set")
 
 
 def _written_in(cls: type) -> Iterator[tuple[str, bool]]:
@@ -149,16 +160,36 @@ def _signature(function: Any, skip: int = 0) -> str:
     return str(inspect.Signature(parameters)).replace("=Ellipsis", "=...")
 
 
-def _fields(model: type[pydantic.BaseModel]) -> str:
-    fields = [
-        (field.alias or name) + ("" if field.is_required() else f"={_default(field.default)!r}")
-        for name, field in model.model_fields.items()
-    ]
-    return f"(*, {', '.join(fields)})".replace("=Ellipsis", "=...") if fields else "()"
+def _model(owner: str, model: type[pydantic.BaseModel]) -> Iterator[Promise]:
+    """A model's fields as a signature, and the choices and bounds of each."""
+    parameters = []
+    for name, field in model.model_fields.items():
+        name, default = field.alias or name, field.get_default(call_default_factory=True)
+        parameters.append(name if field.is_required() else f"{name}={_default(default)!r}")
+        for limit in sorted(set(_limits(field))):
+            yield Promise(f"{owner} {name} {limit}")
+    signature = f"(*, {', '.join(parameters)})" if parameters else "()"
+    yield Promise(owner, signature.replace("=Ellipsis", "=..."))
+
+
+def _limits(annotation: Any) -> Iterator[str]:
+    if isinstance(annotation, FieldInfo):
+        inner = [annotation.annotation, *annotation.metadata]
+    elif get_origin(annotation) is Literal:
+        inner = []
+        yield from (f"may be {choice!r}" for choice in get_args(annotation))
+    else:
+        inner = list(get_args(annotation))
+        for bound, sign in SIGNS.items():
+            if isinstance(value := getattr(annotation, bound, None), int | float):
+                yield f"{sign} {value}"
+    for part in inner:
+        yield from _limits(part)
 
 
 def _default(value: Any) -> Any:
-    """Only a plain default is compared between releases."""
-    items = value if type(value) is tuple else [value]
-    plain = value is inspect.Parameter.empty or all(type(item) in _PLAIN for item in items)
-    return value if plain else ...
+    """Only a literal default is compared between releases."""
+    with suppress(ValueError, SyntaxError):
+        if value is inspect.Parameter.empty or ast.literal_eval(repr(value)) == value:
+            return value
+    return ...

@@ -4,11 +4,14 @@ import argparse
 import sys
 from collections.abc import Iterable, Mapping
 
-from api_changes import breaks
+from api_changes import breaks, is_widened
 from repository import ROOT
 
 RECORD = ROOT / "api.txt"
-HEADER = "# The public API. `make api` adds to it. Never remove or narrow a released line.\n"
+HEADER = """\
+# The public API. `make api` adds to it. Never remove or narrow a released line.
+# A method with [arguments] is one that users write, so its arguments may not even grow.
+"""
 
 
 def read_record(lines: Iterable[str]) -> dict[str, str]:
@@ -20,6 +23,7 @@ def broken(recorded: Mapping[str, str], current: Mapping[str, str]) -> list[str]
     return [
         f"{name}: {why}."
         for name, signature in recorded.items()
+        if name in current or not is_widened(name, current)
         for why in (breaks(signature, current[name]) if name in current else ["it is gone"])
     ]
 

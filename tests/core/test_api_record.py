@@ -41,3 +41,12 @@ def test_a_name_that_is_gone_is_a_break():
     recorded = read_record(["# Comment", "", "extra h5", "storage h5(*, key=('a', 'b'))"])
     assert recorded == {"extra h5": "", "storage h5": "(*, key=('a', 'b'))"}
     assert broken(recorded, {"extra h5": ""}) == ["storage h5: it is gone."]
+
+
+@pytest.mark.parametrize(
+    ("now", "breaks"),
+    [(["<= 3", ">= -1"], 0), ([], 0), (["<= 1", ">= 0"], 1), (["< 2", "> 0"], 2)],
+)
+def test_bounds_may_only_widen(now, breaks):
+    recorded = {"sampler x alpha <= 2": "", "sampler x alpha >= 0": ""}
+    assert len(broken(recorded, {f"sampler x alpha {bound}": "" for bound in now})) == breaks

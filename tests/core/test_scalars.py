@@ -32,3 +32,12 @@ def test_a_number_is_stored_as_its_array_would_be():
     assert outcomes == {(i, d): stored(np.array([NUMBERS[i]])[0, ...], d) for i, d in outcomes}
     assert outcomes[NUMBERS.index(0.1), "float32"] is None
     assert outcomes[NUMBERS.index(0.5), "float32"] == np.float32(0.5).tobytes()
+
+
+def test_flattening_changes_nothing_and_lends_out_no_shared_flag():
+    storage, row = rs.make_storage("tensor", capacity=2), {"x": np.ones(2), "done": False}
+    schema, _, batch = storage.flatten(row, 0)
+    assert (list(schema.fields), batch, storage.schema) == (["x", "done"], (), None)
+    storage[0] = row
+    with pytest.raises(ValueError, match="read-only"):
+        storage.flatten(row, 0)[1]["done"][:] = True

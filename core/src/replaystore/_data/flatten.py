@@ -131,7 +131,11 @@ class _BranchPlan:
             quick = field.kind == "tensor" and len(batch) < 3 and not self._keep_device
             flags = None
             if quick and not batch and field.dtype == "bool" and field.row_bytes == 1:
-                flags = tuple(np.full((1, *field.column_shape), value) for value in (False, True))
+                # Read-only, as every row shares them.
+                flags = tuple(
+                    np.frombuffer(byte, bool).reshape(1, *field.column_shape)
+                    for byte in (b"\0", b"\1")
+                )
             dtype = field.column_dtype if quick else None
             steps.append((key, name, dtype, batch + field.column_shape, flags, convert))
         return steps
