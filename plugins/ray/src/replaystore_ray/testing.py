@@ -17,6 +17,9 @@ _ENVIRONMENT = {
     "RAY_ENABLE_AUTO_CONNECT": "0",  # Or a call after shutdown starts a cluster with defaults.
     "RAY_grpc_enable_http_proxy": "0",
 }
+# Freeing a node in a forked child crashes it, for want of the node's threads. Ray's exit handlers
+# hold them too, but newer Pythons drop those in each child of `multiprocessing`.
+_NODES: list[Any] = []
 
 
 @contextmanager
@@ -45,7 +48,7 @@ def local_cluster(nodes: int = 2, cpus: int = 2) -> Iterator[Any]:
         stack.callback(cluster.shutdown)
         for number in range(nodes):
             head = {} if number else {"no_monitor": True}
-            cluster.add_node(
+            node = cluster.add_node(
                 node_ip_address="127.0.0.1",
                 num_cpus=cpus,
                 resources={"TPU": 0},  # Detecting TPUs asks for cloud metadata too.
@@ -54,6 +57,7 @@ def local_cluster(nodes: int = 2, cpus: int = 2) -> Iterator[Any]:
                 include_log_monitor=False,
                 **head,
             )
+            _NODES.append(node)
         stack.callback(ray.shutdown)
         ray.init(
             address=cluster.address, _node_ip_address="127.0.0.1", logging_level=logging.WARNING
