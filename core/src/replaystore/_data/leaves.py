@@ -53,7 +53,8 @@ def leading_shape(value: Any, dims: int, path: Path) -> Batch:
     if dims == 0:
         return ()
     if type(value) is np.ndarray and value.ndim >= dims:
-        return value.shape[:dims]
+        shape: Batch = value.shape
+        return shape[:dims]
     value = unwrap(value)
     if is_nested(value):
         value = value.unbind()

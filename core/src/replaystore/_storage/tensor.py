@@ -78,10 +78,8 @@ class TensorStorage(BaseStorage):
             opaque.append(np.dtype(f"V{field.row_bytes}") if as_item else row)
         layout: Any = np.dtype(typed, align=True)
         offsets = [layout.fields[part][1] for part in layout.names]
-        self._record = np.dtype(
-            {"names": layout.names, "formats": opaque, "offsets": offsets}
-            | {"itemsize": layout.itemsize}
-        )
+        record: Any = {"names": layout.names, "formats": opaque, "offsets": offsets}
+        self._record = np.dtype(record | {"itemsize": layout.itemsize})
         self._rows = np.zeros(capacity, f"V{layout.itemsize}")
         self._bytes = self._rows.view(np.uint8).data
         records = self._rows.view(layout)

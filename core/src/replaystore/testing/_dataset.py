@@ -28,7 +28,8 @@ def _columns(episode: Any) -> rs.Columns:
     buffer = rs.ReplayBuffer("list")
     assert len(buffer.extend(episode)), "an episode has no steps"
     with buffer.storage.lock:
-        return buffer.storage.gather(np.arange(len(buffer)), None)
+        columns: rs.Columns = buffer.storage.gather(np.arange(len(buffer)), None)
+    return columns
 
 
 def _overrides(source: rs.Dataset, shard: rs.Shard, fetch: Fetch) -> Any:

@@ -105,14 +105,16 @@ class Shard(RecoveringShard):
         return Drawn(self.status(), *share)
 
     def read(self, slots: Array, keys: Sequence[str] | None) -> rs.Columns:
-        storage, local = self.ready().storage, slots - self._first_slot
+        storage: rs.Storage = self.ready().storage
+        local = slots - self._first_slot
         with storage.lock:
             if local.max() >= len(storage):
                 raise rs.SlotError(
                     f"Slot {slots.max()} holds no row: shard {self.index} has {len(storage)}, "
                     f"from slot {self._first_slot} on."
                 )
-            return storage.gather(local, keys)
+            columns: rs.Columns = storage.gather(local, keys)
+        return columns
 
     def priorities(self) -> Array:
         return self.ready().priorities().numpy()
