@@ -57,6 +57,15 @@ def test_each_distinct_frame_is_kept_once(layout, codec):
     )
 
 
+def test_a_frame_that_was_just_freed_can_come_back():
+    noise = np.random.default_rng(0).integers(0, 256, (3, 16, 16), np.uint8)
+    buffer = frames(1, stack_axis=None)
+    for picture in noise[[0, 1, 2, 0, 1]]:
+        buffer.add({"pixels": picture})
+        assert buffer.storage.frame_count == 1
+        assert np.array_equal(buffer[0]["pixels"], picture)
+
+
 def test_cameras_differ_in_size_layout_and_dtype():
     wrist = stacked(film(30, (20, 20)).astype(np.float32) / 255, -1, depth=2)
     rows = stacked(film(30, (32, 32))) | {"wrist": wrist["pixels"]}

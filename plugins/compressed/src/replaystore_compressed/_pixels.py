@@ -126,16 +126,13 @@ class PixelFields:
                 ]
                 self._chosen[position] = stacks.detect_axis(twins, self._possible[name])
         numbers = {name: np.zeros((count, width), np.int32) for name, width in self.widths.items()}
+        plans = [(columns[n], numbers[n].data, self.axis(n), _root(n)) for n in self.names]
         for row in range(count):
-            seen: list[tuple[bytes, int]] = []
-            for name in self.names:
-                near = self._latest[_root(name)]
-                for position, frame in enumerate(stacks.split(columns[name][row], self.axis(name))):
-                    known = next((number for other, number in seen if other == frame), 0)
-                    numbers[name][row, position] = near = known or pool.add(frame, near)
-                    if not known:
-                        seen.append((frame, near))
-                self._latest[_root(name)] = near
+            for column, found, axis, root in plans:
+                near = self._latest[root]
+                for position, frame in enumerate(stacks.split(column[row], axis)):
+                    found[row, position] = near = pool.add(frame, near)
+                self._latest[root] = near
         return columns | numbers
 
     def decode(self, columns: rs.Columns, pool: FramePool) -> rs.Columns:

@@ -11,6 +11,7 @@ from replaystore_compressed._blobs import Arrays, Blobs
 from replaystore_compressed._codecs import Coder
 
 _FIRST_SIZE = 256
+_RECENT_BYTES, _FEWEST_RECENT = 1 << 19, 8
 
 
 def xor(first: Any, second: Any) -> NDArray[Any]:
@@ -55,6 +56,8 @@ class FramePool:
         self._free: list[int] = []
         # For each key in use: how many frames it serves, and the bytes that they and it take.
         self._served: dict[int, tuple[int, int]] = {}
+        # The latest frames by hash, with their numbers. The next stack repeats most of them.
+        self._recent: dict[int, tuple[bytes, int]] = {}
         self._reserve(len(arrays("frame_keys", _FIRST_SIZE, np.int32)))
 
     def _reserve(self, size: int) -> None:
@@ -106,9 +109,16 @@ class FramePool:
 
     def add(self, frame: bytes, near: int) -> int:
         """Return the frame's number, storing it if it is new. `near` is a frame that is alike."""
-        digest = content_hash(frame)
-        if number := self.find(frame, digest):
-            return number
+        digest, recent = content_hash(frame), self._recent
+        if (known := recent.get(digest)) is not None and known[0] == frame:
+            return known[1]
+        number = self.find(frame, digest) or self._store(frame, digest, near)
+        while len(recent) >= max(_FEWEST_RECENT, _RECENT_BYTES // len(frame)):
+            del recent[next(iter(recent))]
+        recent[digest] = frame, number
+        return number
+
+    def _store(self, frame: bytes, digest: int, near: int) -> int:
         key = self.keys.item(near)
         if key and self.coder is not None and self.sizes.item(key) == len(frame):
             (base,) = self.blobs.get([key])
@@ -150,7 +160,7 @@ class FramePool:
 
     def sweep(self, used: NDArray[Any]) -> None:
         """Free every frame but those in a mask, and their keys."""
-        self._indexed, self._free = False, []
+        self._indexed, self._free, self._recent = False, [], {}
         used &= self.keys > 0
         used[self.keys[used]] = True
         dead = np.flatnonzero(~used & (self.keys > 0))
