@@ -72,8 +72,8 @@ class MemmapStorage(rs.BaseStorage):
         self._control = np.zeros(_CONTROL_WORDS, np.int64).data
         self._files_seen = -1
         self._arrays: rs.Columns = {}
-        self._columns: rs.Columns = {}
         self._heap: Heap | None = None
+        self._use({})
         self._gate = SaveGate(self._private / "gate")
         # A weak reference, so that dropping the storage frees its temporary folder at once.
         catch_up = weakref.WeakMethod(self._catch_up)
@@ -92,10 +92,10 @@ class MemmapStorage(rs.BaseStorage):
     def _map(self) -> None:
         contents = self._folder.contents()
         schema = contents.row_schema if contents.ready else None
-        self._columns, self._heap = {}, None
+        self._use({})
         if schema is not None:
             schema = self._with_own_rounding(schema)
-            self._columns = self._folder.map_columns(schema, self.capacity)
+            self._use(self._folder.map_columns(schema, self.capacity))
             if varying := _varying(schema):
                 self._heap = Heap(self._private, self._control[_HEAP], varying, self.capacity)
         index = [self._heap.index] if self._heap else []
@@ -103,6 +103,16 @@ class MemmapStorage(rs.BaseStorage):
         self.journal.before_write = weakref.WeakMethod(self._compact) if self._heap else None
         self.adopt(schema)
         self._files_seen = self._control[_FILES]
+
+    def _use(self, columns: rs.Columns) -> None:
+        """Let go of the files that were mapped, and write to these columns from now on."""
+        self._columns, self._heap = columns, None
+        self._flat = [
+            (name, column.reshape(-1).view(np.uint8).data, column.nbytes // len(column))
+            for name, column in columns.items()
+            if column.size
+        ]
+        self._row_bytes = sum(size for _, _, size in self._flat)
 
     def _with_own_rounding(self, stored: rs.Schema) -> rs.Schema:
         wanted = self.adapt(stored)
@@ -134,7 +144,7 @@ class MemmapStorage(rs.BaseStorage):
         self._remove_rows()
 
     def _remove_rows(self) -> None:
-        self._columns, self._heap = {}, None
+        self._use({})
         self.journal.cover([])
         self._folder.remove_columns()
         Heap.remove_others(self._private, None)
@@ -152,7 +162,13 @@ class MemmapStorage(rs.BaseStorage):
         if self._heap is not None:
             self._heap.write(slots, columns)
         start, count = slots.item(0), len(slots)
-        where = slice(start, start + count) if slots.item(-1) - start == count - 1 else slots
+        stop = start + count
+        in_one_run = slots.item(-1) == stop - 1
+        if in_one_run and count * self._row_bytes <= SMALL_BYTES:
+            for name, flat, size in self._flat:  # Copying bytes skips NumPy's checks.
+                flat[start * size : stop * size] = columns[name].tobytes()
+            return
+        where = slice(start, stop) if in_one_run else slots
         for name, stored in self._columns.items():
             stored[where] = columns[name]
 
@@ -217,7 +233,7 @@ class MemmapStorage(rs.BaseStorage):
             self.lock.close()
             self.journal.close()
             self.journal.cover([])
-            self._columns, self._heap = {}, None
+            self._use({})
             self._folder.close()
 
 
