@@ -268,3 +268,15 @@ def test_prefetch_leaves_the_next_epoch_until_it_is_asked_for():
         assert len(list(buffer)) == 2
         buffer.extend(steps(8, 20))
         assert sorted(itertools.chain(*map(ids, buffer))) == list(range(20))
+
+
+@pytest.mark.parametrize("middle", [[100, 101], [101, 100], [100, 100]])
+def test_a_long_read_returns_the_slots_asked_for_as_copies(middle):
+    rows = {"id": np.arange(6000), "pair": np.arange(12000.0).reshape(-1, 2)}
+    buffer = rs.ReplayBuffer({"type": "tensor", "capacity": 6000})
+    buffer.extend(rows)
+    slots = np.r_[7:100, middle, 102:5000]
+    read = buffer[slots]
+    buffer.extend({name: 0 * column for name, column in rows.items()})
+    for name, column in rows.items():
+        assert np.array_equal(read[name], column[slots])

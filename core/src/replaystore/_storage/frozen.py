@@ -8,6 +8,7 @@ import numpy as np
 from replaystore._data.dtypes import Array, Columns
 from replaystore._data.values import columns_size
 from replaystore._protocols import Storage
+from replaystore._storage.indexing import as_run
 
 KEPT_BYTES = 64 << 20
 _BLOCK_BYTES = 64 << 10
@@ -87,14 +88,23 @@ class FrozenRows:
 
     def skip(self, slots: Array) -> None:
         with self._storage.lock:
-            np.subtract.at(self._unread, slots // self._block_rows, 1)
+            size = self._block_rows
+            if run := as_run(slots, self.length):
+                first, last = run.start // size, (run.stop - 1) // size
+                edges = (np.arange(first, last + 2) * size).clip(run.start, run.stop)
+                self._unread[first : last + 1] -= np.diff(edges)
+            else:
+                np.subtract.at(self._unread, slots // size, 1)
             for block in [block for block in self._kept if not self._unread[block]]:
                 self._kept_bytes -= columns_size(self._kept.pop(block))
         self._freed.set()
 
     def _as_it_was(self, slots: Array, marks_only: bool = False) -> Columns:
         columns = self._live(slots, marks_only)
-        newer = np.flatnonzero(self._storage.ledger.write_id.take(slots) > self.write_id)
+        ledger = self._storage.ledger
+        if not self._kept and ledger.newest_write_id == self.write_id:
+            return columns
+        newer = np.flatnonzero(ledger.write_id.take(slots) > self.write_id)
         blocks, offsets = np.divmod(slots[newer], self._block_rows)
         for block in np.unique(blocks).tolist():
             chosen = blocks == block
@@ -105,7 +115,7 @@ class FrozenRows:
     def _live(self, slots: Array, marks_only: bool = False) -> Columns:
         columns = {} if marks_only else self._rows(slots)
         columns["@slot"] = slots.astype(self._integer)
+        where = as_run(slots, self.length) or slots
         for name, marks in self._storage.ledger.marks.items():
-            column = marks.take(slots)
-            columns[f"@{name}"] = column if name == "last" else column.astype(self._integer)
+            columns[f"@{name}"] = marks[where].astype(bool if name == "last" else self._integer)
         return columns

@@ -71,3 +71,12 @@ def _resolve(array: Array, length: int) -> Array:
     if array.size and array.min() < -length:
         raise SlotError(f"Index {array.min()} is out of range for {length} rows.")
     return np.where(array < 0, array + length, array)
+
+
+def as_run(slots: Array, size: int) -> slice | None:
+    """The slots as a slice, which reads with no gather, if they count up by one below `size`."""
+    if not len(slots):
+        return None
+    start, stop = slots.item(0), slots.item(-1) + 1
+    fits = start >= 0 and stop - start == len(slots) and stop <= size
+    return slice(start, stop) if fits and (slots[1:] > slots[:-1]).all() else None

@@ -12,6 +12,7 @@ from replaystore._data.dtypes import Array, Columns
 from replaystore._data.schema import Field, Schema
 from replaystore._data.tensors import on_host, to_tensor, torch_dtype
 from replaystore._storage.base import BaseStorage
+from replaystore._storage.indexing import as_run
 from replaystore._storage.options import StorageOptions
 
 # Larger fields gain nothing from sharing a cache line, and would be copied twice.
@@ -88,14 +89,16 @@ class TensorStorage(BaseStorage):
     def read(self, slots: Array, keys: Sequence[str]) -> Columns:
         columns, packed, records = {}, self._packed, None
         for name in keys:
-            if name in packed and len(keys) > 1:
+            if name in packed:
+                if len(keys) == 1:
+                    return {name: self._columns[name][slots]}  # `take` would copy the whole column.
                 if records is None:
-                    records = self._rows.take(slots).view(self._record)
+                    run = len(slots) > _BLOCK_ROWS and as_run(slots, len(self._rows))
+                    rows = self._rows[run] if run else self._rows.take(slots)
+                    records = rows.view(self._record)
                 part, as_row = packed[name]
                 column = records[part].copy()
                 columns[name] = column if as_row is None else column.view(as_row)
-            elif name in packed:
-                columns[name] = self._columns[name][slots]  # `take` would copy a strided column.
             elif name in self._on_device:
                 columns[name] = on_host(self.read_on_device(slots, [name])[name])
             else:
