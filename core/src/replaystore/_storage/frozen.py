@@ -88,13 +88,7 @@ class FrozenRows:
 
     def skip(self, slots: Array) -> None:
         with self._storage.lock:
-            size = self._block_rows
-            if run := as_run(slots, self.length):
-                first, last = run.start // size, (run.stop - 1) // size
-                edges = (np.arange(first, last + 2) * size).clip(run.start, run.stop)
-                self._unread[first : last + 1] -= np.diff(edges)
-            else:
-                np.subtract.at(self._unread, slots // size, 1)
+            np.subtract.at(self._unread, slots // self._block_rows, 1)
             for block in [block for block in self._kept if not self._unread[block]]:
                 self._kept_bytes -= columns_size(self._kept.pop(block))
         self._freed.set()
