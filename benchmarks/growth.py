@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -9,13 +10,25 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 import replaystore as rs
-from benchmarks import atari, checkpoints, datasets, memory, pixel_memory, pixels, sampling, state
+from benchmarks import (
+    atari,
+    checkpoints,
+    datasets,
+    llm,
+    memory,
+    pixel_memory,
+    pixels,
+    ray_shards,
+    sampling,
+    state,
+)
 from benchmarks.bare import Call
 from benchmarks.harness import feeding, in_new_process, take_turns, two_at_once
 from benchmarks.map import KEYS, Map, compare, held_bytes as map_bytes
 from benchmarks.pixel_buffers import FRAMES
 from benchmarks.results import OURS, Result, at_most, seconds, size
 from replaystore_map import TensorDictMap
+from replaystore_ray.testing import local_cluster
 
 T = TypeVar("T")
 GAME = "MsPacman"  # The one whose frames repeat and compress less.
@@ -52,6 +65,8 @@ def run() -> Iterator[Result]:
     yield from _state_memory()
     yield from _pixels()
     yield from _map()
+    yield from _prompts()
+    yield from _ray(rows)
 
 
 def _state(rows: Any) -> Iterator[Result]:
@@ -89,26 +104,44 @@ def _state_memory() -> Iterator[Result]:
 
 
 def _dataset(rows: Any) -> Iterator[Result]:
-    sizes = Sizes("D4RL", len(rows))
+    def write(folder: Path, count: int) -> None:
+        datasets.write_d4rl(folder, torch.cat([rows] * (count // len(rows))))
+
+    peak = partial(datasets.converting_peak, source="d4rl")
+    return _source(Sizes("D4RL", len(rows)), write, datasets.load, peak, state.BATCH)
+
+
+def _prompts() -> Iterator[Result]:
+    load = partial(llm.load, tokenizer=llm.make_tokenizer())
+    return _source(Sizes("prompts", llm.ROWS), llm.write_prompts, load, llm.tokenizing_peak, 64)
+
+
+def _source(
+    sizes: Sizes,
+    write: Callable[[Path, int], None],
+    load: Callable[[Path], Any],
+    peak: Callable[[Path], int],
+    batch: int,
+) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as parent:
         folders = sizes.each(lambda count: Path(parent, str(count)))
         for name, count in sizes.counts.items():
             folders[name].mkdir()
-            datasets.write_d4rl(folders[name], torch.cat([rows] * (count // len(rows))))
+            write(folders[name], count)
 
         def empty() -> None:
             for folder in folders.values():
                 datasets.empty_cache(folder)
 
-        loaders: dict[str, Call] = {n: partial(datasets.load, f) for n, f in folders.items()}
+        loaders: dict[str, Call] = {n: partial(load, f) for n, f in folders.items()}
         yield sizes.time("convert", loaders, repeats=2, between=empty)
         empty()
-        jobs = [(datasets.converting_peak, folder, "d4rl") for folder in folders.values()]
+        jobs = [(peak, folder) for folder in folders.values()]
         peaks = dict(zip(folders, two_at_once(in_new_process, jobs), strict=True))
         yield size(sizes.label("extra memory to convert"), peaks)
         yield sizes.time("open", loaders)
-        samplers: dict[str, Call] = {n: datasets.load(f).sample for n, f in folders.items()}
-        yield sizes.time(f"sample {state.BATCH}", samplers, calls=500)
+        samplers: dict[str, Call] = {n: partial(load(f).sample, batch) for n, f in folders.items()}
+        yield sizes.time(f"sample {batch}", samplers, calls=500)
 
 
 def _pixels() -> Iterator[Result]:
@@ -129,3 +162,20 @@ def _map() -> Iterator[Result]:
     for work, times in compare(sizes.each(partial(Map, TensorDictMap)), repeats=7):
         yield seconds(sizes.label(work), times)
     yield size(sizes.label("memory"), sizes.together(in_new_process, map_bytes))
+
+
+def _ray(rows: Any) -> Iterator[Result]:
+    sizes = Sizes("`ray`", len(rows))
+    with local_cluster(nodes=2, cpus=2), ExitStack() as stack:
+        buffers = sizes.each(lambda count: stack.enter_context(ray_shards.empty_buffer(count)))
+        held = {}
+        for name, count in sizes.counts.items():
+            before = ray_shards.shards_peak(buffers[name])
+            ray_shards.insert(buffers[name], rows.split(50_000) * (count // len(rows)))
+            held[name] = ray_shards.shards_peak(buffers[name]) - before
+        calls = ray_shards.CALLS
+        insert = partial(ray_shards.insert, parts=rows[: calls * state.BATCH].split(state.BATCH))
+        for work, call in (("extend by", insert), ("sample", ray_shards.sample)):
+            times = ray_shards.time_runs(buffers, call, calls)
+            yield seconds(sizes.label(f"{work} {state.BATCH}"), times)
+        yield size(sizes.label("the shards' memory"), held)

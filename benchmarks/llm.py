@@ -14,25 +14,25 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import replaystore as rs
-from benchmarks.harness import scaled, take_turns
+from benchmarks.harness import peak_bytes, resident_bytes, scaled, take_turns
 from benchmarks.results import OURS, TORCHRL, Result, at_least, at_most, seconds, size
 from replaystore_llm import PromptData, get_dataloader
 
 ROWS, BLOCK, WORDS = scaled(10_000, 20), 550, 50_256
+FILE = "train.jsonl"
 
 
 def run() -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as name:
-        folder, tokenizer = Path(name), _tokenizer()
-        _write_prompts(path := folder / "train.jsonl")
+        folder, tokenizer, path = Path(name), make_tokenizer(), Path(name, FILE)
+        write_prompts(folder, ROWS)
         where: dict[str, Any] = {"root_dir": folder, "from_disk": True, "tokenizer": tokenizer}
         whole = PromptData.from_dataset("train", path, BLOCK, **where)
         theirs = _padded_cache(whole, folder / "torchrl")
-        options = {"path": path, "root": folder, "tokenizer": tokenizer, "max_length": BLOCK}
-        data: Any = rs.load_dataset("llm", **options)
+        data = load(folder, tokenizer)
         sizes = {
-            OURS: _size(data.storage.folder),
-            TORCHRL: _size(folder / "torchrl"),
+            OURS: disk_bytes(data.storage.folder),
+            TORCHRL: disk_bytes(folder / "torchrl"),
             "the tokens": data.storage.metadata.details["tokens"] * 2,
         }
         yield size(f"cache of {ROWS:,} prompts", sizes, at_most(1.1, "the tokens"))
@@ -48,7 +48,19 @@ def run() -> Iterator[Result]:
                 yield seconds(f"{name}: {batch} prompts", pair, at_least(1, TORCHRL))
 
 
-def _tokenizer() -> Any:
+def load(folder: Path, tokenizer: Any) -> Any:
+    path, root = folder / FILE, folder / "cache"
+    return rs.load_dataset("llm", path=path, root=root, tokenizer=tokenizer, max_length=BLOCK)
+
+
+def tokenizing_peak(folder: Path) -> int:
+    tokenizer = make_tokenizer()
+    before = resident_bytes()
+    load(folder, tokenizer)
+    return peak_bytes() - before
+
+
+def make_tokenizer() -> Any:
     """One token a word, with as many ids as GPT-2 has."""
     backend = Tokenizer(models.WordLevel({str(n): n for n in range(WORDS)} | {"<eos>": WORDS}, "0"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -56,14 +68,14 @@ def _tokenizer() -> Any:
     return wrap(tokenizer_object=backend, eos_token="<eos>")
 
 
-def _write_prompts(path: Path) -> None:
+def write_prompts(folder: Path, count: int) -> None:
     rng = np.random.default_rng(0)
 
     def text(least: int, most: int) -> str:
         return " ".join(map(str, rng.integers(WORDS, size=rng.integers(least, most)))) + " "
 
-    rows = ({"prompt": text(150, 500), "label": text(20, 48)} for _ in range(ROWS))
-    path.write_text("\n".join(map(json.dumps, rows)))
+    rows = ({"prompt": text(150, 500), "label": text(20, 48)} for _ in range(count))
+    (folder / FILE).write_text("\n".join(map(json.dumps, rows)))
 
 
 def _padded_cache(whole: Any, folder: Path) -> Any:
@@ -81,5 +93,5 @@ def _padded_cache(whole: Any, folder: Path) -> Any:
     return Cached
 
 
-def _size(folder: Path) -> int:
+def disk_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

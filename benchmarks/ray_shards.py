@@ -1,13 +1,14 @@
 """A buffer on two Ray shards beside TorchRL's RayReplayBuffer, and what each step costs."""
 
+import resource
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import replaystore as rs
 from benchmarks.harness import scaled, take_turns
-from benchmarks.results import OURS, TORCHRL, Result, at_least, seconds
+from benchmarks.results import OURS, TORCHRL, Figures, Result, at_least, seconds
 from benchmarks.state import BATCH, ROWS, make_rows
 from replaystore_ray.testing import local_cluster
 
@@ -16,10 +17,40 @@ SHARDS, CALLS = 2, scaled(256, 16)
 
 def run() -> Iterator[Result]:
     with local_cluster(nodes=2, cpus=2):
-        rows, storage = make_rows(), {"type": "ray", "shards": SHARDS, "capacity": ROWS}
-        with rs.ReplayBuffer(storage, batch_size=BATCH) as ours:
+        rows = make_rows()
+        with empty_buffer(ROWS) as ours:
             yield from _beside_torchrl(ours, rows)
             yield from _costs(ours, rows)
+
+
+def empty_buffer(capacity: int) -> Any:
+    storage = {"type": "ray", "shards": SHARDS, "capacity": capacity}
+    return rs.ReplayBuffer(storage, batch_size=BATCH)
+
+
+def insert(buffer: Any, parts: Iterable[Any]) -> None:
+    for part in parts:
+        buffer.extend(part)
+    len(buffer)  # Every row has reached its shard.
+
+
+def sample(buffer: Any) -> None:
+    for _ in range(CALLS):
+        buffer.sample()
+
+
+def time_runs(buffers: dict[str, Any], work: Callable[[Any], None], calls: int) -> Figures:
+    """Seconds a call, where `work` makes a run of `calls` of them."""
+    times = take_turns({name: partial(work, b) for name, b in buffers.items()}, repeats=3)
+    return {name: [turn / calls for turn in turns] for name, turns in times.items()}
+
+
+def shards_peak(buffer: Any) -> int:
+    """The most memory that the shards' processes have held, in bytes."""
+    peaks = buffer.storage.client.ask_all(
+        "__ray_call__", lambda _: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    )
+    return int(sum(peaks)) * 1024
 
 
 def _beside_torchrl(ours: Any, rows: Any) -> Iterator[Result]:
@@ -30,15 +61,6 @@ def _beside_torchrl(ours: Any, rows: Any) -> Iterator[Result]:
     for part in rows.split(50_000):
         ours.extend(part)
         theirs.extend(part.clone())
-
-    def insert(buffer: Any, parts: list[Any]) -> None:
-        for part in parts:
-            buffer.extend(part)
-        len(buffer)  # Every row has reached its shard.
-
-    def sample(buffer: Any) -> None:
-        for _ in range(CALLS):
-            buffer.sample()
 
     def alternate(buffer: Any, parts: list[Any]) -> None:
         for part in parts:
@@ -55,9 +77,8 @@ def _beside_torchrl(ours: Any, rows: Any) -> Iterator[Result]:
         (f"extend by {BATCH}, then sample {BATCH}", partial(alternate, parts=small[:16]), 16, []),
     ]
     for work, call, calls, targets in works:
-        times = take_turns({OURS: partial(call, ours), TORCHRL: partial(call, theirs)}, repeats=3)
-        each = {name: [turn / calls for turn in turns] for name, turns in times.items()}
-        yield seconds(f"`ray`: {work}", each, *targets)
+        times = time_runs({OURS: ours, TORCHRL: theirs}, call, calls)
+        yield seconds(f"`ray`: {work}", times, *targets)
     theirs.close()
 
 
